@@ -1,0 +1,79 @@
+// One call of an op: it checks the arguments, makes them dense and allocates the results.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "kernels/top_k.h"
+
+namespace torchpq::ops {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using Shape = std::vector<int64_t>;
+
+// Prints in an error message as "float32 [3, 4]".
+struct Described {
+  const Tensor& tensor;
+};
+std::ostream& operator<<(std::ostream& out, const Described& described);
+
+Shape shape_of(const Tensor& tensor);
+
+// `tensor`'s shape with its last dimension replaced by `tail`.
+Shape with_last(const Tensor& tensor, const Shape& tail);
+
+// The number of rows along the last dimension, also when they are empty.
+int64_t row_count(const Tensor& tensor);
+
+template <class T>
+T* output_data(const Tensor& tensor) {
+  return static_cast<T*>(tensor.mutable_data_ptr());
+}
+
+// Pointers that a Call hands out are valid while it lives.
+class Call {
+ public:
+  Call(const char* op, const char* first_name, const Tensor& first);
+
+  template <class... Parts>
+  void check(bool holds, const Parts&... message) const {
+    if (holds) return;
+    std::ostringstream text;
+    text << "torchpq::" << op_ << ": ";
+    (text << ... << message);
+    throw std::runtime_error(text.str());
+  }
+
+  // `layout` is for the message. One that starts with "[..." admits further leading dimensions.
+  void check_dims(const char* name, const Tensor& tensor, int64_t dims, const char* layout) const;
+  void check_width(const char* name, const Tensor& tensor, int64_t width, const char* why) const;
+
+  Floats floats(const char* name, const Tensor& tensor);
+  Floats floats_or_doubles(const char* name, const Tensor& tensor);
+  const float* float32(const char* name, const Tensor& tensor);
+  const int64_t* int64(const char* name, const Tensor& tensor);
+  const int32_t* int32(const char* name, const Tensor& tensor);
+  const uint8_t* bytes(const char* name, const Tensor& tensor);
+  const bool* mask(const std::optional<Tensor>& mask, int64_t rows);
+  Metric metric(const std::string& name) const;
+
+  Tensor empty(const Shape& shape, ScalarType dtype) const;
+  void* scratch(int64_t bytes);
+  int32_t device_index() const { return device_.index(); }
+
+ private:
+  const void* dense(const char* name, const Tensor& tensor, ScalarType dtype);
+
+  const char* op_;
+  const char* first_name_;
+  torch::stable::Device device_;
+  std::vector<Tensor> held_;
+};
+
+}  // namespace torchpq::ops

@@ -1,0 +1,16 @@
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "kernels/build_info.h"
+
+#ifndef TORCHPQ_CUDA_ARCHITECTURES
+#define TORCHPQ_CUDA_ARCHITECTURES ""
+#endif
+
+PYBIND11_MODULE(_C, module) {
+  module.attr("compiler") = __VERSION__;
+  module.attr("cuda_architectures") = TORCHPQ_CUDA_ARCHITECTURES;
+  module.def("instruction_sets", &torchpq::instruction_sets);
+  module.def("instruction_set", &torchpq::instruction_set);
+  module.def("use_instruction_set", &torchpq::use_instruction_set);
+}

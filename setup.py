@@ -1,0 +1,139 @@
+"""Builds the op library, which needs no Python, and the small pybind11 module beside it.
+
+Environment: TORCH_CUDA_ARCH_LIST as in PyTorch; TORCHPQ_CUDA=0 ignores nvcc; CXX, CXXFLAGS,
+LDFLAGS, NVCC_APPEND_FLAGS and MAX_JOBS as usual; TORCHPQ_LAUNCHER=ccache prefixes each compile.
+"""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import ninja
+import pybind11
+import torch
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path(__file__).resolve().parent / "csrc"
+TORCH = Path(torch.__file__).parent
+LIBRARY = "libtorchpq.so"
+NAMED_ARCHITECTURES = {
+    "Ampere": "8.0;8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0;12.0+PTX",
+}
+
+RULES = """
+rule cxx
+  command = $launcher $cxx -MD -MF $out.d $flags -c $in -o $out
+  depfile = $out.d
+  deps = gcc
+rule nvcc
+  command = $launcher $nvcc -MD -MF $out.d $flags -c $in -o $out
+  depfile = $out.d
+  deps = gcc
+rule link
+  command = $linker -shared $in $flags -o $out
+"""
+
+
+def find_nvcc() -> str | None:
+    if os.environ.get("TORCHPQ_CUDA") == "0":
+        return None
+    chosen = [f"{os.environ['CUDA_HOME']}/bin"] if "CUDA_HOME" in os.environ else []
+    folders = [*chosen, *os.get_exec_path(), "/usr/local/cuda/bin"]
+    return shutil.which("nvcc", path=os.pathsep.join(folders))
+
+
+def cuda_architectures() -> list[str]:
+    """Entries such as "9.0+PTX". Those below 8.0, which containers often list, are dropped."""
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or "8.0;9.0+PTX"
+    expanded = re.sub(r"[A-Z][a-z]+", lambda name: NAMED_ARCHITECTURES.get(name[0], ""), listed)
+    entries = re.findall(r"(\d+)(\.\d[af]?(?:\+PTX)?)", expanded)
+    supported = [major + rest for major, rest in entries if int(major) >= 8]
+    if not supported:
+        raise SystemExit(f"TORCH_CUDA_ARCH_LIST must name 8.0 or newer, got {listed!r}")
+    return supported
+
+
+def gencode_flags() -> list[str]:
+    flags = []
+    for entry in cuda_architectures():
+        number = entry.removesuffix("+PTX").replace(".", "")
+        flags.append(f"-gencode=arch=compute_{number},code=sm_{number}")
+        if entry.endswith("+PTX"):
+            flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
+    return flags
+
+
+def escaped(path: Path | str) -> str:
+    return re.sub(r"([$ :])", r"$\1", str(path))
+
+
+def step(rule: str, output: str, inputs: list[Path] | list[str], flags: list[str]) -> str:
+    quoted = shlex.join(flags).replace("$", "$$")
+    return f"build {output}: {rule} {' '.join(map(escaped, inputs))}\n  flags = {quoted}\n"
+
+
+def ninja_file(module: str) -> str:
+    nvcc, cxx = find_nvcc(), os.environ.get("CXX", "c++")
+    common = ["-std=c++20", "-O3", f"-I{SOURCES}"]
+    host = [*common, "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
+    host += ["-DTORCH_TARGET_VERSION=0x020a000000000000", f"-isystem{TORCH / 'include'}"]
+    host += shlex.split(os.environ.get("CXXFLAGS", ""))
+    steps = {}
+
+    def compile_source(rule: str, source: Path, flags: list[str]) -> None:
+        output = f"{source.relative_to(SOURCES)}.o"
+        steps[output] = step(rule, output, [source], flags)
+
+    if nvcc:
+        host.append(f'-DTORCHPQ_CUDA_ARCHITECTURES="{" ".join(cuda_architectures())}"')
+        device = [*common, "-Xcompiler=-fPIC,-fvisibility=hidden", "--expt-relaxed-constexpr"]
+        for source in sorted(SOURCES.rglob("*.cu")):
+            compile_source("nvcc", source, device + gencode_flags())
+    for source in sorted([*SOURCES.glob("ops/*.cpp"), *SOURCES.glob("kernels/**/*.cpp")]):
+        compile_source("cxx", source, host)
+
+    # libtorch brings in libtorch_cuda where there is one, so one file serves every torch build.
+    torch_libraries = [f"-L{TORCH / 'lib'}", "-Xlinker", "--no-as-needed", "-ltorch", "-ltorch_cpu"]
+    user_flags = shlex.split(os.environ.get("LDFLAGS", ""))
+    soname = ["-Xlinker", f"-soname={LIBRARY}"]
+    binding = [*host, f"-isystem{pybind11.get_include()}"]
+    binding.append(f"-isystem{sysconfig.get_path('include')}")
+    return "".join(
+        [
+            f"launcher = {os.environ.get('TORCHPQ_LAUNCHER', '')}\n",
+            f"cxx = {cxx}\nnvcc = {nvcc}\nlinker = {cxx}\n",
+            RULES,
+            *steps.values(),
+            step("link", LIBRARY, list(steps), torch_libraries + soname + user_flags),
+            f"  linker = {nvcc or cxx}\n",  # nvcc adds its static runtime
+            step("cxx", "module.o", [SOURCES / "python/module.cpp"], binding),
+            step("link", module, ["module.o", LIBRARY], ["-Wl,-rpath,$ORIGIN", *user_flags]),
+        ]
+    )
+
+
+class NinjaBuild(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        folder, module = Path(self.build_temp), Path(self.get_ext_fullpath(extension.name))
+        folder.mkdir(parents=True, exist_ok=True)
+        module.parent.mkdir(parents=True, exist_ok=True)
+        (folder / "build.ninja").write_text(ninja_file(module.name))
+        jobs = [f"-j{os.environ['MAX_JOBS']}"] if "MAX_JOBS" in os.environ else []
+        subprocess.run([Path(ninja.BIN_DIR) / "ninja", "-C", folder, *jobs], check=True)
+        for name in (LIBRARY, module.name):
+            shutil.copy2(folder / name, module.parent)
+
+    def copy_extensions_to_source(self) -> None:
+        super().copy_extensions_to_source()
+        self.copy_file(f"{self.build_lib}/torchpq/{LIBRARY}", f"torchpq/{LIBRARY}")
+
+
+setup(ext_modules=[Extension("torchpq._C", sources=[])], cmdclass={"build_ext": NinjaBuild})
