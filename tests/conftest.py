@@ -1,0 +1,48 @@
+"""Fixtures that run a test on every device, and the markers that a plain run leaves out."""
+
+import pytest
+import torch
+
+from torchpq import _C, build_info
+
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+OPT_IN_MARKERS = ("slow", "huge")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests marked slow or huge run only when -m names their marker."""
+    unwanted = {name for name in OPT_IN_MARKERS if name not in config.option.markexpr}
+    dropped = {item for item in items if unwanted & {mark.name for mark in item.iter_markers()}}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        if not build_info()["cuda"]:
+            pytest.skip("needs a build with CUDA")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def device(request):
+    """The string "cpu", then "cuda"."""
+    return request.param
+
+
+@pytest.fixture(params=[*_C.instruction_sets(), CUDA])
+def backend(request):
+    """As `device`, with "cpu" once for each instruction set that this processor has."""
+    if request.param == "cuda":
+        yield "cuda"
+        return
+    before = _C.instruction_set()
+    _C.use_instruction_set(request.param)
+    yield "cpu"
+    _C.use_instruction_set(before)
