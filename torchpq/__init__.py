@@ -1,5 +1,37 @@
 """Compressed vector search as PyTorch ops and layers."""
 
+from torchpq import _registration  # noqa: F401
 from torchpq._library import build_info, library_path
+from torchpq._ops import (
+    adc_scan,
+    adc_table,
+    argmax,
+    hamming_topk,
+    ivfpq_search,
+    knn,
+    l2norm,
+    lsh_encode,
+    pack_codes,
+    pq_decode,
+    pq_encode,
+    pq_search,
+    unpack_codes,
+)
 
-__all__ = ["build_info", "library_path"]
+__all__ = [
+    "adc_scan",
+    "adc_table",
+    "argmax",
+    "build_info",
+    "hamming_topk",
+    "ivfpq_search",
+    "knn",
+    "l2norm",
+    "library_path",
+    "lsh_encode",
+    "pack_codes",
+    "pq_decode",
+    "pq_encode",
+    "pq_search",
+    "unpack_codes",
+]

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-import torch
+import torch  # noqa: F401
 
-# After torch, whose libraries it links to. Importing it loads the op library, which registers the ops.
+# After torch, whose libraries it links to. It loads the op library, which registers the ops.
 from torchpq import _C  # isort: skip
 
 
