@@ -17,6 +17,13 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in dropped]
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc):
+    """Last, so that one case runs on all back ends in a row and they can share its reference."""
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", [*_C.instruction_sets(), CUDA], indirect=True)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         if not torch.cuda.is_available():
@@ -36,7 +43,7 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=[*_C.instruction_sets(), CUDA])
+@pytest.fixture
 def backend(request):
     """As `device`, with "cpu" once for each instruction set that this processor has."""
     if request.param == "cuda":

@@ -1,0 +1,85 @@
+"""A valid call of every op, for the tests that hold for all of them."""
+
+import pytest
+import torch
+
+from ops.inputs import integers, make_lists, make_mask, make_probes, moved, random_bytes
+
+# Rows of the first argument, and rows searched: "many" reaches the paths for batches.
+SIZES = {"few": (4, 300), "many": (96, 4000)}
+M, BITS, DSUB, LISTS, K = 4, 8, 4, 5, 7
+DIM = M * DSUB
+OPS = [
+    "pq_encode", "pq_decode", "pack_codes", "unpack_codes", "adc_table", "adc_scan", "knn",
+    "pq_search", "ivfpq_search", "l2norm", "argmax", "lsh_encode", "hamming_topk", "_assign",
+    "_centroid_means",
+]  # fmt: skip
+every_op = pytest.mark.parametrize("op", OPS)
+every_size = pytest.mark.parametrize("size", SIZES)
+
+
+def sample(op, device, size="few", draw=integers):
+    """Arguments by name. With small integers, the default, results are exact in any dtype."""
+    batch, rows = SIZES[size]
+    if size == "many" and op in ("pq_encode", "_assign", "_centroid_means"):
+        batch = 20_000 if device == "cuda" else 1000
+    x, codebook = draw(batch, DIM), draw(M, 2**BITS, DSUB)
+    codes, mask = random_bytes(rows, M), make_mask("half", rows)
+    search = {"k": K, "metric": "l2", "mask": mask}
+    starts, ends = make_lists("ragged", LISTS, rows)
+    arguments = {
+        "pq_encode": {"x": x, "codebook": codebook},
+        "pq_decode": {"codes": codes[:batch], "codebook": codebook},
+        "pack_codes": {"indices": torch.randint(32, (batch, 5)), "bits": 5},
+        "unpack_codes": {"codes": codes[:batch], "m": 5, "bits": 6},
+        "adc_table": {"queries": x, "codebook": codebook, "metric": "ip"},
+        "adc_scan": {"table": draw(min(batch, 96), M, 2**BITS), "codes": codes},
+        "knn": {"queries": x, "points": draw(rows, DIM), **search},
+        "pq_search": {"queries": x, "codebook": codebook, "codes": codes, **search},
+        "ivfpq_search": {
+            "queries": x,
+            "probes": make_probes("untidy", batch, 4, LISTS),
+            "centroids": draw(LISTS, DIM),
+            "codebook": codebook,
+            "codes": codes,
+            "list_starts": starts,
+            "list_ends": ends,
+            **search,
+        },
+        "l2norm": {"x": draw(4, rows * 25) if size == "many" else x, "squared": True},
+        "argmax": {"x": draw(4, rows * 25) if size == "many" else x},
+        "lsh_encode": {"x": x},
+        "hamming_topk": {
+            "queries": random_bytes(batch, M),
+            "codes": codes,
+            "k": K,
+            "sorted": True,
+            "mask": mask,
+        },
+        "_assign": {"x": x, "codebook": codebook[:, :100].contiguous()},
+        "_centroid_means": {
+            "x": x,
+            "labels": torch.randint(K, (batch, M), dtype=torch.int32),
+            "k": K,
+            "weights": draw(batch, M).abs(),
+        },
+    }[op]
+    return dict(zip(arguments, moved(arguments.values(), device), strict=True))
+
+
+def tensors_in(arguments):
+    return {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+
+
+def changed(arguments, change, only_floats=False):
+    """The arguments with `change` applied to each tensor."""
+    tensors = tensors_in(arguments).items()
+    return arguments | {
+        n: change(x) for n, x in tensors if x.is_floating_point() or not only_floats
+    }
+
+
+def call(op, arguments, namespace=torch.ops.torchpq):
+    """The outputs, always as a tuple."""
+    outputs = getattr(namespace, op)(**arguments)
+    return outputs if isinstance(outputs, tuple) else (outputs,)

@@ -1,0 +1,134 @@
+"""What holds for every op, on every device."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
+
+import pytest
+import torch
+
+import reference
+import torchpq
+from ops.checks import FLOATS, assert_within
+from ops.inputs import shifted, strided
+from ops.samples import OPS, call, changed, every_op, every_size, sample, tensors_in
+
+PUBLIC_OPS = [op for op in OPS if not op.startswith("_")]
+
+
+def assert_as_reference(op, arguments):
+    __tracebackhide__ = True
+    slack = 1e-6 if op == "_centroid_means" else 0  # It divides.
+    assert_within(call(op, arguments), call(op, arguments, reference), slack)
+
+
+def test_every_op_has_a_sample():
+    registered = torch._C._dispatch_get_all_op_names()
+    assert {name for name in registered if name.startswith("torchpq::")} == {
+        f"torchpq::{op}" for op in OPS
+    }
+
+
+@pytest.mark.parametrize("layout", [shifted, strided])
+@every_size
+@every_op
+def test_any_strides_and_offset(op, size, layout, backend):
+    assert_as_reference(op, changed(sample(op, backend, size), layout))
+
+
+@every_op
+def test_expanded_input(op, device):
+    arguments = sample(op, device)
+    name, first = next(iter(arguments.items()))
+    assert_as_reference(op, arguments | {name: first[:1].expand_as(first)})
+
+
+@pytest.mark.parametrize("first", range(3))
+@every_op
+def test_dtypes_mix_freely(op, first, backend):
+    dtypes = cycle(FLOATS[first:] + FLOATS[:first])
+    arguments = changed(sample(op, backend), lambda x: x.to(next(dtypes)), only_floats=True)
+    assert_as_reference(op, arguments)
+
+
+@pytest.mark.parametrize("leading", [(), (2, 2), (1, 4, 1), (0,), (3, 0)], ids=str)
+@pytest.mark.parametrize("op", [op for op in OPS if op not in ("adc_scan", "_centroid_means")])
+def test_leading_dimensions(op, leading, device):
+    def reshaped(x):
+        return x[: torch.Size(leading).numel()].reshape((*leading, *x.shape[1:]))
+
+    arguments = sample(op, device)
+    batched = {next(iter(arguments)), "probes"} & arguments.keys()
+    outputs = call(op, arguments | {name: reshaped(arguments[name]) for name in batched})
+    assert_within(outputs, [reshaped(x) for x in call(op, arguments, reference)])
+
+
+@every_size
+@every_op
+def test_same_bits_twice_and_inputs_untouched(op, size, backend):
+    arguments = sample(op, backend, size, torch.randn)
+    before = changed(arguments, torch.clone)
+    assert_within(call(op, arguments), call(op, arguments))
+    assert_within(tuple(tensors_in(arguments).values()), tensors_in(before).values())
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@every_size
+@every_op
+def test_thread_count_changes_nothing(op, size, set_threads):
+    arguments = sample(op, "cpu", size, torch.randn)
+    set_threads(1)
+    alone = call(op, arguments)
+    for threads in (2, 7):
+        set_threads(threads)
+        assert_within(call(op, arguments), alone, what=f"{threads=}")
+
+
+@every_op
+def test_tf32_and_autocast_change_nothing(op, device):
+    arguments = sample(op, device, "many", torch.randn)
+    plain = call(op, arguments)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(device, torch.bfloat16):
+            assert_within(call(op, arguments), plain)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@every_op
+def test_four_threads_at_once(op, device):
+    calls = [sample(op, device, size, torch.randn) for size in ("few", "many")]
+    alone = [call(op, arguments) for arguments in calls]
+    with ThreadPoolExecutor(4) as pool:
+        together = pool.map(lambda arguments: call(op, arguments), calls * 4)
+    for got, wanted in zip(together, alone * 4, strict=True):
+        assert_within(got, wanted)
+
+
+@every_op
+def test_autograd_free(op, device):
+    arguments = changed(sample(op, device), lambda x: strided(x).requires_grad_(), only_floats=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        outputs = call(op, arguments)
+    assert not any(x.requires_grad or x.grad_fn for x in outputs)
+
+
+@every_op
+def test_opcheck(op, device):
+    overload = getattr(torch.ops.torchpq, op).default
+    torch.library.opcheck(overload, tuple(sample(op, device).values()))
+
+
+@pytest.mark.parametrize("op", PUBLIC_OPS)
+def test_python_twin(op):
+    arguments = sample(op, "cpu")
+    assert getattr(torchpq, op).__doc__
+    assert_within(call(op, arguments, torchpq), call(op, arguments))

@@ -1,0 +1,160 @@
+"""Every op in plain float64 PyTorch, under its own name and signature, on the tensors' device."""
+
+import math
+
+import torch
+from torch.nn.functional import pad
+
+INT32_MAX = 2**31 - 1
+
+
+def pieces(x, cost_per_row):
+    """Splits x so that a temporary of `cost_per_row` elements for each row stays small."""
+    budget = 2**26 if x.is_cuda else 2**19
+    return x.split(max(1, budget // max(1, cost_per_row)))
+
+
+def bits_of(ksub):
+    return ksub.bit_length() - 1
+
+
+def _pack_bits(bits, places):
+    octets = pad(bits, (0, -bits.shape[-1] % 8)).unflatten(-1, (-1, 8))
+    return (octets << torch.tensor(places, dtype=torch.uint8, device=bits.device)).sum(-1).byte()
+
+
+def _unpack_bits(codes):
+    places = torch.arange(8, dtype=torch.uint8, device=codes.device)
+    return (codes[..., None] >> places & 1).flatten(-2)
+
+
+def pack_codes(indices, bits):
+    stream = indices.int()[..., None] >> torch.arange(bits, device=indices.device).int() & 1
+    return _pack_bits(stream.flatten(-2).byte(), list(range(8)))
+
+
+def unpack_codes(codes, m, bits):
+    first_bit = torch.arange(m, device=codes.device) * bits
+    padded = pad(codes, (0, 2)).int()
+    window = sum(padded[..., first_bit // 8 + byte] << 8 * byte for byte in range(3))
+    return window >> first_bit % 8 & 2**bits - 1
+
+
+def lsh_encode(x):
+    return _pack_bits((x > 0).byte(), list(range(7, -1, -1)))
+
+
+def pq_decode(codes, codebook):
+    m, ksub, _ = codebook.shape
+    indices = unpack_codes(codes, m, bits_of(ksub))
+    return codebook[torch.arange(m, device=codes.device), indices].flatten(-2)
+
+
+def adc_table(queries, codebook, metric="l2"):
+    parts = queries.double().unflatten(-1, (len(codebook), 1, -1))
+    return (parts * codebook if metric == "ip" else (parts - codebook).square_()).sum(-1)
+
+
+def adc_scan(table, codes):
+    m, ksub = table.shape[-2:]
+    indices = unpack_codes(codes, m, bits_of(ksub)).unsqueeze(-3)
+    dims = max(table.dim(), indices.dim())
+    table, indices = (x[(None,) * (dims - x.dim())] for x in (table.double(), indices))
+    return sum(table[..., i, :].take_along_dim(indices[..., i], -1) for i in range(m))
+
+
+def _assign(x, codebook):
+    labels = []
+    for part in pieces(x.reshape(-1, x.shape[-1]), codebook.numel()):
+        distances = adc_table(part, codebook)
+        least = distances.nan_to_num(math.inf, math.inf).amin(-1, keepdim=True)
+        labels.append((distances == least).byte().argmax(-1))
+    return torch.cat(labels).view(*x.shape[:-1], len(codebook)).int()
+
+
+def pq_encode(x, codebook):
+    return pack_codes(_assign(x, codebook), bits_of(codebook.shape[1]))
+
+
+def _centroid_means(x, labels, k, weights=None):
+    m = labels.shape[1]
+    parts = x.double().unflatten(1, (m, -1))
+    weights = ((labels >= 0) & (labels < k)).double() * (1 if weights is None else weights)
+    clusters = (labels.clamp(0, k - 1) + torch.arange(m, device=x.device) * k).flatten()
+    totals = parts.new_zeros(m * k).index_add_(0, clusters, weights.flatten())
+    sums = parts.new_zeros(m * k, parts.shape[2])
+    sums.index_add_(0, clusters, (parts * weights[..., None]).flatten(0, 1))
+    return (sums / totals[:, None]).nan_to_num(0).unflatten(0, (m, k)), totals.view(m, k)
+
+
+def l2norm(x, squared=False):
+    squares = x.double().square().sum(-1)
+    return squares if squared else squares.sqrt()
+
+
+def argmax(x):
+    return x.double().argmax(-1)
+
+
+def scores(queries, points, metric="l2"):
+    """[Q, N]. l2 is summed from differences, so it is as good far from the origin as near it."""
+    queries, points = queries.double(), points.double()
+    if metric == "ip":
+        return queries @ points.T
+    parts = pieces(queries, points.numel())
+    return torch.cat([(part[:, None] - points).square_().sum(-1) for part in parts])
+
+
+def ivf_scores(queries, probes, centroids, residuals, list_starts, list_ends, metric="l2"):
+    """[Q, N], NaN for the rows that a query does not probe."""
+    result = queries.new_full((len(queries), len(residuals)), math.nan, dtype=torch.float64)
+    for number, (start, end) in enumerate(
+        zip(list_starts.tolist(), list_ends.tolist(), strict=True)
+    ):
+        probing = (probes == number).any(1).nonzero()[:, 0]
+        own, centroid, rows = queries[probing].float(), centroids[number], residuals[start:end]
+        if metric == "ip":
+            result[probing, start:end] = scores(own, centroid.double() + rows, metric)
+        else:  # The contract subtracts the centroid first, in float32.
+            result[probing, start:end] = scores(own - centroid, rows)
+    return result
+
+
+def hamming_distances(queries, codes):
+    ours, theirs = _unpack_bits(queries).double(), _unpack_bits(codes).double()
+    return ours.sum(1, keepdim=True) + theirs.sum(1) - 2 * ours @ theirs.T
+
+
+def top_k(all_scores, k, metric="l2", mask=None):
+    """The best k of each row that are neither NaN nor masked, ties to the lowest row."""
+    sign = -1 if metric == "ip" else 1
+    keys = sign * all_scores + 0.0  # A radix sort may tell -0.0 from 0.0; the sum has only 0.0.
+    keys = keys.masked_fill(keys.isnan() if mask is None else keys.isnan() | ~mask, math.nan)
+    keys, rows = pad(keys, (0, max(0, k - keys.shape[-1])), value=math.nan).sort(stable=True)
+    keys, rows = keys[..., :k], rows[..., :k]
+    return sign * keys.masked_fill(keys.isnan(), math.inf), rows.masked_fill(keys.isnan(), -1)
+
+
+def knn(queries, points, k, metric="l2", mask=None):
+    return top_k(scores(queries, points, metric), k, metric, mask)
+
+
+def pq_search(queries, codebook, codes, k, metric="l2", mask=None):
+    return knn(queries, pq_decode(codes, codebook), k, metric, mask)
+
+
+def ivfpq_search(
+    queries, probes, centroids, codebook, codes, list_starts, list_ends, k, metric="l2", mask=None
+):
+    residuals = pq_decode(codes, codebook)
+    probed = ivf_scores(queries, probes, centroids, residuals, list_starts, list_ends, metric)
+    return top_k(probed, k, metric, mask)
+
+
+def hamming_topk(queries, codes, k, sorted=True, mask=None):
+    distances, rows = top_k(hamming_distances(queries, codes), k, mask=mask)
+    distances = distances.clamp(max=INT32_MAX).int()
+    if sorted:
+        return distances, rows
+    order = rows.masked_fill(rows < 0, len(codes)).argsort(stable=True)
+    return distances.gather(1, order), rows.gather(1, order)
