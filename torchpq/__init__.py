@@ -1,6 +1,7 @@
 """Compressed vector search as PyTorch ops and layers."""
 
-from torchpq import _registration  # noqa: F401
+from torchpq import _registration, nn  # noqa: F401
+from torchpq._kmeans import kmeans
 from torchpq._library import build_info, library_path
 from torchpq._ops import (
     adc_scan,
@@ -25,10 +26,12 @@ __all__ = [
     "build_info",
     "hamming_topk",
     "ivfpq_search",
+    "kmeans",
     "knn",
     "l2norm",
     "library_path",
     "lsh_encode",
+    "nn",
     "pack_codes",
     "pq_decode",
     "pq_encode",

@@ -1,0 +1,132 @@
+"""Turns what users bring, tensors or NumPy arrays on any device, into what the ops take."""
+
+import operator
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchpq._progress import tracked
+
+# TorchScript reads annotations and knows only tensors.
+if TYPE_CHECKING:
+    Array = Tensor | np.ndarray
+else:
+    Array = Tensor
+
+
+def checked_int(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if number < lowest or (highest is not None and number > highest):
+        bounds = f"at least {lowest}" if highest is None else f"{lowest} to {highest}"
+        raise ValueError(f"{name} must be {bounds}, got {number}")
+    return number
+
+
+def as_array(name: str, values: Any) -> Array:
+    """A tensor or a NumPy array of real numbers. Nothing is read from a memory map."""
+    if isinstance(values, Tensor):
+        return values
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"{name} must be a tensor or a NumPy array of real numbers, "
+            f"got {type(values).__name__} of {array.dtype}"
+        )
+    return array
+
+
+def as_tensor(name: str, values: Any) -> Tensor:
+    array = as_array(name, values)
+    if isinstance(array, Tensor):
+        return array
+    # torch takes no read-only memory, negative stride or foreign byte order.
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def as_floats(name: str, x: Tensor) -> Tensor:
+    """``x`` in a dtype that the ops take."""
+    if x.dtype == torch.float32 or x.dtype == torch.float16 or x.dtype == torch.bfloat16:
+        return x
+    if x.is_complex():
+        raise TypeError(f"{name} must be real, got a complex tensor")
+    return x.float()
+
+
+def as_ids(name: str, ids: Array, device: torch.device) -> Tensor:
+    if not torch.jit.is_scripting():
+        ids = as_tensor(name, ids)
+    assert isinstance(ids, Tensor)
+    if ids.dtype == torch.bool:
+        raise TypeError(f"{name} must hold int64 ids, not a bool mask; pass ids[mask]")
+    # An empty Python list arrives as floats.
+    if (ids.is_floating_point() or ids.is_complex()) and ids.numel() > 0:
+        raise TypeError(f"{name} must hold int64 ids, got floating-point numbers")
+    return ids.to(device, torch.int64)
+
+
+def check_width(name: str, shape: list[int], width: int) -> None:
+    if len(shape) == 0 or shape[-1] != width:
+        hint = ""
+        if len(shape) == 2 and shape[0] == width:
+            hint = "; it looks transposed, so pass its .T"
+        raise ValueError(f"{name} must have shape [..., {width}], got {list(shape)}{hint}")
+
+
+def check_device(name: str, x: Tensor, device: torch.device) -> None:
+    if x.device != device:
+        raise ValueError(
+            f"{name} must be on {device} like the module, got {x.device}; move one with .to()"
+        )
+
+
+def first_bad_row(x: Tensor) -> int:
+    """The first row of ``x [N, D]`` that is not finite, or -1."""
+    # One fast pass clears most input.
+    if bool(torch.ops.torchpq.l2norm(x).sum().isfinite()):
+        return -1
+    bad = x.isfinite().all(-1).logical_not().nonzero()
+    return int(bad[0]) if bad.numel() > 0 else -1
+
+
+def finite_floats(x: Tensor, first_row: int) -> Tensor:
+    """A chunk of the argument ``x`` that starts at ``first_row``, ready for the ops."""
+    floats = as_floats("x", x)
+    bad = first_bad_row(floats) if x.is_floating_point() else -1
+    if bad >= 0:
+        raise ValueError(
+            f"row {first_row + bad} of x is not finite in float32; drop or repair such rows"
+        )
+    return floats
+
+
+def chunk_rows(width: int, device: torch.device) -> int:
+    """Rows to handle at once: a GPU wants few launches, a CPU wants to stay in its cache."""
+    elements = 1 << 21 if device.type == "cpu" else 1 << 26
+    return max(1, elements // max(1, width))
+
+
+def chunks(
+    x: Array, device: torch.device, label: str, progress: bool | None
+) -> Iterator[tuple[int, Tensor]]:
+    """The first row and the rows of each piece of ``x [N, D]``, on ``device``. At least one."""
+    step = chunk_rows(x.shape[1], device)
+    for start in tracked(range(0, max(1, len(x)), step), label, progress):
+        yield start, as_tensor("x", x[start : start + step]).detach().to(device)
+
+
+def checked_weights(weights: Any, shapes: list[tuple[int, ...]], device: torch.device) -> Tensor:
+    """Float32 weights of one of ``shapes``, scaled so that the largest is 1."""
+    given = as_tensor("weights", weights).detach()
+    if tuple(given.shape) not in shapes:
+        expected = " or ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
+        raise ValueError(f"weights must have shape {expected}, got {list(given.shape)}")
+    given = given.to(device, torch.float64)
+    if not bool((given.isfinite() & (given >= 0)).all() & (given > 0).any()):
+        raise ValueError("weights must be finite, at least 0, and not all 0")
+    return (given / given.max()).float()

@@ -1,0 +1,71 @@
+"""Gradients of search scores.
+
+The kernel's scores keep their values. The winners alone are scored again in plain PyTorch, and that
+second result lends its gradient. It is built from gathered copies, so a later ``add`` or ``remove``
+cannot reach it. The entry points stay scripts inside a trace, which would otherwise freeze their
+choice to do nothing.
+"""
+
+import torch
+from torch import Tensor
+
+from torchpq._kmeans import looked_up
+from torchpq.nn._geometry import differentiable_unit, pair_scores, rotated
+from torchpq.nn._lists import lists_of
+
+
+def decoded(codes: Tensor, codebook: Tensor, bits: int) -> Tensor:
+    """``pq_decode``, differentiable in the codebook."""
+    return looked_up(codebook, torch.ops.torchpq.unpack_codes(codes, codebook.size(0), bits))
+
+
+def _attached(
+    scores: Tensor,
+    rows: Tensor,
+    queries: Tensor,
+    vectors: Tensor,
+    metric: str,
+    rotation: Tensor | None,
+    centroids: Tensor | None,
+) -> Tensor:
+    is_live = (rows >= 0) & scores.isfinite()
+    # A NaN query has only empty slots, but zero times NaN would still reach the codebook.
+    queries = torch.where(is_live.any(-1, keepdim=True), queries.float(), 0.0)
+    if metric == "cosine":
+        queries = differentiable_unit(queries)
+    queries = rotated(queries, rotation)
+    again = pair_scores(queries, vectors if centroids is None else centroids + vectors, metric)
+    return scores.detach() + torch.where(is_live, again - again.detach(), 0.0)
+
+
+@torch.jit.script_if_tracing
+def through_vectors(
+    scores: Tensor, rows: Tensor, queries: Tensor, vectors: Tensor, metric: str
+) -> Tensor:
+    """Refined ``scores``, differentiable in the queries."""
+    if not (torch.is_grad_enabled() and queries.requires_grad):
+        return scores.detach()
+    return _attached(scores, rows, queries, vectors[rows], metric, None, None)
+
+
+@torch.jit.script_if_tracing
+def through_codes(
+    scores: Tensor,
+    rows: Tensor,
+    queries: Tensor,
+    codes: Tensor,
+    codebook: Tensor,
+    bits: int,
+    metric: str,
+    rotation: Tensor | None,
+    centroids: Tensor | None,
+    list_starts: Tensor,
+    list_ends: Tensor,
+) -> Tensor:
+    """Quantized ``scores``, differentiable in the queries and the codebook."""
+    if not (torch.is_grad_enabled() and (queries.requires_grad or codebook.requires_grad)):
+        return scores.detach()
+    if centroids is not None:
+        centroids = centroids[lists_of(rows, list_starts, list_ends)]
+    vectors = decoded(codes[rows], codebook, bits)
+    return _attached(scores, rows, queries, vectors, metric, rotation, centroids)

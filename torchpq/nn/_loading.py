@@ -1,0 +1,42 @@
+"""Builds a module from its state dict alone."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from torchpq.nn._format import StateError, StateReader
+from torchpq.nn._hamming_index import HammingIndex
+from torchpq.nn._ivfpq_index import IVFPQIndex
+from torchpq.nn._module import Module
+from torchpq.nn._pq_embedding import PQEmbedding
+from torchpq.nn._pq_index import PQIndex
+from torchpq.nn._product_quantizer import ProductQuantizer
+
+_KINDS: dict[str, type[Module]] = {
+    kind.__name__: kind
+    for kind in (HammingIndex, IVFPQIndex, PQEmbedding, PQIndex, ProductQuantizer)
+}
+
+
+def from_state_dict(state: Mapping[str, Tensor], prefix: str = "") -> torch.nn.Module:
+    """The module that ``state`` was taken from, on the device of its tensors.
+
+    ``prefix``, such as ``"memory."``, picks a module out of the state of a larger model.
+    """
+    if prefix + "format_version" not in state:
+        found = [key.removesuffix("format_version") for key in state if "format_version" in key]
+        hint = f"; pass one of {found} as prefix" if found else ""
+        raise StateError(f"this is no torchpq state: {prefix}format_version is missing{hint}")
+    reader = StateReader(state, prefix)
+    if (name := reader.kind()) not in _KINDS:
+        raise StateError(f"this torchpq has no module of the state's kind, {name!r}")
+    # Nothing is allocated until the settings have been checked against the tensors.
+    with torch.device("meta"):
+        kind = _KINDS[name]
+        module = kind(**{setting: reader.setting(setting) for setting in kind._setting_names()})
+    own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+    for key in module._learned().keys() & own.keys():
+        own[key] = own[key].detach().clone(memory_format=torch.contiguous_format)
+    module.load_state_dict(own, assign=True)
+    return module

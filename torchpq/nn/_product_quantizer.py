@@ -1,0 +1,107 @@
+"""A product quantizer that trains inside a model."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
+
+from torchpq._inputs import as_floats, as_tensor, check_device, check_width
+from torchpq._kmeans import looked_up
+from torchpq.nn import _fitting
+from torchpq.nn._geometry import rotated, unrotated
+from torchpq.nn._gradients import decoded
+from torchpq.nn._module import Module, checked_codebook_shape
+
+
+class ProductQuantizer(Module):
+    """Replaces each of ``m`` sub-vectors by the nearest of its ``2**bits`` trainable codewords.
+
+    Call :meth:`fit` first, or initialise ``codebook`` yourself.
+
+    Args:
+        dim: The width of the vectors, a multiple of ``m``.
+        rotate: Let ``fit`` learn a rotation (OPQ) that makes the codes more accurate.
+        commitment: The weight of the part of the loss that pulls inputs to their codewords.
+    """
+
+    if TYPE_CHECKING:
+        rotation: Tensor | None
+
+    def __init__(
+        self, dim: int, m: int, bits: int = 8, *, rotate: bool = False, commitment: float = 0.25
+    ) -> None:
+        super().__init__()
+        self.codebook = nn.Parameter(torch.zeros(checked_codebook_shape("dim", dim, m, bits)))
+        if not 0 <= commitment < math.inf:
+            raise ValueError(f"commitment must be finite and at least 0, got {commitment}")
+        self.dim, self.m, self.bits = int(dim), int(m), int(bits)
+        self.rotate, self.commitment = bool(rotate), float(commitment)
+        self.register_buffer("rotation", torch.eye(dim, dtype=torch.float32) if rotate else None)
+
+    @torch.no_grad()
+    def fit(
+        self, x: Any, *, weights: Any = None, seed: int = 0, progress: bool | None = None
+    ) -> "ProductQuantizer":
+        """Learns the codebook by k-means on a sample of ``x [N, dim]``, a tensor or NumPy array.
+
+        ``weights`` are ``[N]``, or ``[N, m]`` for each sub-vector. A failed call changes nothing.
+        """
+        codebook, rotation = _fitting.learn_quantizer(
+            x, self.codebook, self.rotate, weights, seed, progress
+        )
+        self._set_fit(codebook=codebook, rotation=rotation)
+        return self
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Quantizes ``x [..., dim]``.
+
+        Returns the quantized values, through which gradients pass straight to ``x``; the int64
+        codeword indices ``[..., m]``; and the loss that draws codewords and ``x`` together.
+        """
+        indices = torch.ops.torchpq.unpack_codes(self.encode(x), self.m, self.bits)
+        nearest = unrotated(looked_up(self.codebook.float(), indices), self.rotation)
+        exact = x.float()
+        loss = mse_loss(nearest, exact.detach()) + self.commitment * mse_loss(
+            exact, nearest.detach()
+        )
+        quantized = nearest.detach() + (exact - exact.detach())
+        return quantized.to(x.dtype) if x.is_floating_point() else quantized, indices, loss
+
+    @torch.jit.export
+    def encode(self, x: Tensor) -> Tensor:
+        """The packed uint8 codes ``[..., ceil(m * bits / 8)]`` of ``x [..., dim]``."""
+        x = rotated(as_floats("x", self._checked("x", x, self.dim).detach()), self.rotation)
+        return torch.ops.torchpq.pq_encode(x, as_floats("codebook", self.codebook.detach()))
+
+    @torch.jit.export
+    def decode(self, codes: Tensor) -> Tensor:
+        """The vectors ``[..., dim]`` that ``codes`` stand for, differentiable in the codebook."""
+        codes, codebook = (
+            self._checked("codes", codes, (self.m * self.bits + 7) // 8),
+            self.codebook,
+        )
+        return unrotated(decoded(codes, codebook, self.bits), self.rotation).to(codebook.dtype)
+
+    def _checked(self, name: str, x: Tensor, width: int) -> Tensor:
+        if not torch.jit.is_scripting() and not isinstance(x, Tensor):
+            x = as_tensor(name, x).to(self.codebook.device)
+        if torch.jit.is_tracing():  # a trace would warn about each value that is compared
+            return x
+        check_width(name, list(x.shape), width)
+        check_device(name, x, self.codebook.device)
+        if not self._fitted and not torch.compiler.is_compiling():
+            if not bool(self.codebook.any()):
+                raise RuntimeError(
+                    "this quantizer is not fitted; call fit(x), load a state dict, or initialise "
+                    "its codebook"
+                )
+            self._fitted = True
+        return x
+
+    def _keeps_dtype(self, name: str) -> bool:
+        return name == "rotation"
+
+    def _is_adjustable(self, name: str, value: Any) -> bool:
+        return name == "commitment"
