@@ -1,0 +1,90 @@
+"""Times named workloads, each after checking its result.
+
+Rows: S search, H Hamming, E encode, D decode, B build, N l2norm and A argmax on CUDA; C on the CPU.
+A prefix selects its family (S, C5). With no names, all rows of the default device run.
+
+Studies, on the GPU if there is one: sweep (one size at a time), stress (awkward data), scale (100
+million vectors), curves (what benchmarks.plots draws) and tuning (recall by setting).
+"""
+
+import argparse
+import json
+import platform
+import re
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+
+import torchpq
+from benchmarks import measure, yardstick
+from benchmarks.rows import ROWS
+from benchmarks.studies import STUDIES, print_study
+
+
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--no-peers", dest="peers", action="store_false", help="skip live peers")
+    parser.add_argument("--compile", action="store_true", help="also time torch.compile peers")
+    parser.add_argument("--profile", action="store_true", help="print each kernel's time")
+    parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"))
+    options = parser.parse_args(argv)
+    options.device = "cuda" if torch.cuda.is_available() else "cpu"
+    chosen = [] if options.names else [n for n, row in ROWS.items() if row.device == options.device]
+    for name in options.names:
+        if not (
+            family := [known for known in [*ROWS, *STUDIES] if re.match(re.escape(name), known)]
+        ):
+            parser.error(f"no workload {name!r}; there are {' '.join([*ROWS, *STUDIES])}")
+        chosen += family
+    options.names = {name: ROWS[name].device if name in ROWS else options.device for name in chosen}
+    if options.device == "cpu" and (gpu := [n for n, on in options.names.items() if on == "cuda"]):
+        parser.error(f"{' '.join(gpu)} need a GPU; the C rows run on the CPU")
+    return options
+
+
+@torch.no_grad()
+def main(argv: list[str] | None = None) -> int:
+    options = parse_arguments(argv)
+    devices = sorted(set(options.names.values()))
+    machine = {
+        "gpu": torch.cuda.get_device_name() if "cuda" in devices else None,
+        "cpu": f"{platform.machine()} {torchpq.build_info()['instruction_set']}",
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+    }
+    ceilings = {device: measure.ceilings(device) for device in devices}
+    print(", ".join(f"{key} {value}" for key, value in machine.items() if value))
+    for device, rates in ceilings.items():
+        print(
+            f"{device}: copy {rates['bytes'] / 1e9:.0f} GB/s, {rates['flops'] / 1e12:.3g} TFLOP/s"
+        )
+    if options.names.keys() & ROWS.keys():
+        print(yardstick.HEADER)
+
+    results = {}
+    options.json.parent.mkdir(parents=True, exist_ok=True)
+    for name in options.names:
+        torch.manual_seed(0)
+        try:
+            if name in ROWS:
+                results[name] = yardstick.run_row(ROWS[name], options)
+                yardstick.print_row(name, results[name])
+            else:
+                for part, results[part] in STUDIES[name](options.device):
+                    print_study(part, results[part])
+        except Exception as error:
+            results[name] = {"error": traceback.format_exc()}
+            print(f"{name:5} FAILED {type(error).__name__}: {' '.join(str(error).split())[:300]}")
+        report = {"machine": machine, "ceilings": ceilings, "results": results}
+        options.json.write_text(json.dumps(report, indent=1))
+    return int(any("error" in result for result in results.values()))
+
+
+if __name__ == "__main__":
+    sys.stdout.reconfigure(line_buffering=True)
+    sys.exit(main())

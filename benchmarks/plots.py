@@ -1,0 +1,45 @@
+"""Draws the results of `python -m benchmarks curves`: python -m benchmarks.plots RESULTS IMAGE."""
+
+import json
+import sys
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.rows import FAISS, ROWS
+
+COLOURS = {"torchpq": "tab:red", FAISS: "tab:gray"}
+
+
+def draw(report: dict) -> Figure:
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    by_recall, by_batch = figure.subplots(1, 2)
+    machine, results = report["machine"], report["results"]
+    for name, colour in COLOURS.items():
+        if f"{name} by nprobe" in results:
+            points = results[f"{name} by nprobe"]["points"].values()
+            rates = [point["queries"] / point["ms"] * 1e3 for point in points]
+            style = {"marker": ".", "color": colour, "label": name}
+            by_recall.plot([point["recall"] for point in points], rates, **style)
+            points = results[f"{name} by batch"]["points"].values()
+            by_batch.plot([p["queries"] for p in points], [p["ms"] for p in points], **style)
+    if machine["gpu"]:
+        recorded = {ROWS[n].arguments[2]: ROWS[n].recorded_ms[FAISS] for n in ("S4", "S3", "S1")}
+        style = {"color": COLOURS[FAISS], "label": "Faiss (recorded on an H100)"}
+        by_recall.scatter(ROWS["S1"].recorded_recall, 10_000 / recorded[10_000] * 1e3, **style)
+        by_batch.scatter(list(recorded), list(recorded.values()), **style)
+
+    by_recall.set(xlabel="recall@10, nprobe 1 to 128", ylabel="queries per second", yscale="log")
+    by_batch.set(xlabel="queries in a call, nprobe 32", ylabel="ms", xscale="log", yscale="log")
+    for axes in figure.axes:
+        axes.grid(alpha=0.3)
+        axes.legend()
+    hardware = machine["gpu"] or f"{machine['cpu']}, {machine['threads']} threads"
+    figure.suptitle(f"One million SIFT descriptors, IVF1024,PQ32, on {hardware}", fontsize=11)
+    return figure
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    draw(json.loads(Path(sys.argv[1]).read_text())).savefig(sys.argv[2], dpi=110)

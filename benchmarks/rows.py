@@ -1,0 +1,112 @@
+"""The workloads by name, with their targets and the peers' recorded figures.
+
+Recorded figures and times to reach are for an H100 80GB HBM3 under torch 2.11. "Faiss" there is
+1.15.0's own GPU kernels built for sm_90, at the fastest of its table options: its GPU wheels need
+CUDA 12, so it cannot run beside this build. In B1 and B2 it had its training rows on the host and
+a CPU part built without SIMD, which flatters torchpq.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import bfloat16, float16, float32
+
+from benchmarks.data import FLAT, IVF, Layout
+from benchmarks.trials import Trial, build, decode, encode, hamming, kmeans, reduce_rows, search
+
+
+@dataclass(frozen=True)
+class Target:
+    """Each that is given must hold."""
+
+    ms: float = float("inf")
+    ratio: float = 0  # the best peer's time over torchpq's
+    share: float = 0  # of the hardware's ceiling
+
+    def met_by(self, ms: float, ratio: float | None, share: float) -> bool | None:
+        """None where it hangs on a peer that was not timed."""
+        if ms > self.ms or share < self.share:
+            return False
+        return None if self.ratio and ratio is None else (ratio or 0) >= self.ratio
+
+
+@dataclass(frozen=True)
+class Row:
+    trial: Callable[..., Trial]
+    arguments: tuple  # of `trial`, after the device
+    required: Target
+    goal: Target
+    recorded_ms: dict[str, float] = field(default_factory=dict)
+    recorded_recall: float | None = None
+    device: str = "cuda"
+
+
+def gpu(trial, arguments, required, goal, recorded, recall=None) -> Row:
+    return Row(trial, arguments, Target(required), Target(goal), recorded, recall)
+
+
+def at_bandwidth(op, shape, torch_ms) -> Row:
+    targets = Target(ratio=1 / 1.03, share=0.85), Target(share=0.95)
+    return Row(reduce_rows, (op, *shape), *targets, {"torch": torch_ms})
+
+
+def cpu(trial, arguments, required, goal) -> Row:
+    goal = goal if isinstance(goal, Target) else Target(ratio=goal)
+    return Row(trial, arguments, Target(ratio=required), goal, device="cpu")
+
+
+M, MI = 1_000_000, 2**20
+CODEC_1, CODEC_2 = (M, 128, 32, float32), (M, 768, 96, float32)
+KV_CACHE = (32_768, 4096, 1024, float16)
+FAISS, TORCH, COMPILED = "Faiss", "torch", "torch.compile"
+
+# fmt: off
+ROWS = {
+    "S1": gpu(search, ("sift1m", IVF, 10_000, 10), 1.7, 0.85, {FAISS: 8.67}, 0.835),
+    "S2": gpu(search, ("sift1m", IVF, 10_000, 100), 2.5, 1.25, {FAISS: 12.6}, 0.810),
+    "S3": gpu(search, ("sift1m", IVF, 64, 10), 0.14, 0.07, {FAISS: 0.199}),
+    "S4": gpu(search, ("sift1m", IVF, 1, 10), 0.09, 0.04, {FAISS: 0.115}),
+    "S5": gpu(search, ("emb1m", Layout(1024, 96), 10_000, 10), 5.4, 2.7, {FAISS: 53.7}, 0.598),
+    "S6": gpu(search, ("emb20m", Layout(4096, 32, nprobe=64), 10_000, 10), 9.4, 4.7,
+              {FAISS: 94.3}, 0.635),
+    "S7": gpu(search, ("sift1m", FLAT, 1024, 10), 1.35, 0.68, {TORCH: 8.2, FAISS: 16.5}, 0.817),
+    "S8": gpu(search, ("sift1m", FLAT, 1, 10), 0.08, 0.04, {TORCH: 0.203, FAISS: 0.444}),
+    "H1": gpu(hamming, (M, 256, 1024, 100), 1.0, 0.4, {TORCH: 8.35, FAISS: 28.2}),
+    "H2": gpu(hamming, (M, 1024, 1024, 100), 1.6, 0.6, {TORCH: 9.87, FAISS: 120}),
+    "H3": gpu(hamming, (M, 256, 1, 100), 0.08, 0.04, {TORCH: 0.288, FAISS: 25.2}),
+    "H4": gpu(hamming, (32_000, 512, 64, 100), 0.06, 0.03, {TORCH: 0.102, FAISS: 2.07}),
+    "H4k": gpu(hamming, (32_000, 512, 64, 1024), 1.5 * 0.06, 1.5 * 0.03, {}),
+    "E1": gpu(encode, CODEC_1, 2.3, 1.2, {COMPILED: 23.3}),
+    "E2": gpu(encode, CODEC_2, 10, 5, {TORCH: 203}),
+    "E3": gpu(encode, KV_CACHE, 2.4, 1.2, {COMPILED: 19.6}),
+    "D1": gpu(decode, CODEC_1, 0.23, 0.19, {COMPILED: 0.234}),
+    "D2": gpu(decode, CODEC_2, 1.2, 1.1, {COMPILED: 1.20}),
+    "D3": gpu(decode, KV_CACHE, 0.16, 0.11, {COMPILED: 0.322}),
+    "B1": gpu(build, (), 350, 100, {FAISS: 2770 + 800}, 0.835),
+    "B2": gpu(kmeans, (4096, 20, 51_879), 250, 80, {FAISS: 3180}),
+    "N1": at_bandwidth("l2norm", (4 * MI, 128, float32), 1.022),
+    "N2": at_bandwidth("l2norm", (MI, 768, float16), 0.646),
+    "N3": at_bandwidth("l2norm", (32 * MI, 8, float32), 1.750),
+    "N4": at_bandwidth("l2norm", (4 * MI, 100, float16), 1.180),
+    "N5": at_bandwidth("l2norm", (8, 16 * MI, float32), 0.182),
+    "A1": at_bandwidth("argmax", (8192, 50_257, float16), 0.423),
+    "A2": at_bandwidth("argmax", (MI, 256, float32), 0.627),
+    "A3": at_bandwidth("argmax", (8 * MI, 16, float32), 1.570),
+    "A4": gpu(reduce_rows, ("argmax", 1, 151_936, float32), 0.005, 0, {TORCH: 0.0091}),
+    "A5": gpu(reduce_rows, ("argmax", 64, 128_256, bfloat16), 0.011, 0, {TORCH: 0.0273}),
+    "C1": cpu(search, ("sift1m", IVF, 2000, 10), 2, 4),
+    "C2": cpu(search, ("sift1m", IVF, 2000, 10, 1), 1, 2),
+    "C3": cpu(search, ("sift1m", Layout(1024, 64, 4), 2000, 10), 1, 1.5),
+    "C4": cpu(search, ("sift1m", FLAT, 256, 10), 3, 6),
+    "C5a": cpu(hamming, (M, 256, 64, 100), 1.5, 3),
+    "C5b": cpu(hamming, (32_000, 512, 64, 100), 1.5, 3),
+    "C5c": cpu(hamming, (32_000, 512, 64, 1024), 1.5, 3),
+    "C6a": cpu(encode, CODEC_1, 2, 5),
+    "C6b": cpu(build, (), 2, 5),
+}
+# fmt: on
+ROWS |= {
+    f"C7{name}": cpu(reduce_rows, row.arguments, 1 if name[0] == "N" else 2, Target(share=0.95))
+    for name, row in ROWS.items()
+    if row.trial is reduce_rows
+}
