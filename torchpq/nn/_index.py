@@ -71,6 +71,8 @@ class Index(Storage):
         if not torch.jit.is_scripting():
             if not isinstance(queries, Tensor):
                 queries = as_tensor("queries", queries).to(stored_ids.device)
+            if k is not None and not isinstance(k, int | torch.SymInt) and not is_tracing:
+                k = checked_int("k", k, 0)
             if is_tracing or torch.compiler.is_exporting():
                 self._note_recording(False)
             elif _is_capturing(queries):
@@ -211,12 +213,13 @@ class Index(Storage):
     ) -> None:
         if ids.numel() == 0:
             return
-        lists = torch.cat([part[0] for part in parts])
-        codes = torch.cat([part[1] for part in parts])
-        vectors = torch.cat([part[2] for part in parts])
-        parts.clear()
         self._delete(stale)
-        self._append(lists, [codes, ids.flatten(), vectors])
+        rows, flat_ids = self._extend(torch.cat([part[0] for part in parts])), ids.flatten()
+        first = 0
+        for _, codes, vectors in parts:
+            last = first + codes.size(0)
+            self._write(rows[first:last], [codes, flat_ids[first:last], vectors])
+            first = last
         self._largest_id = max(self._largest_id, int(ids.max()))
 
     def _to_refine_by(self, x: Tensor, first_row: int) -> Tensor:

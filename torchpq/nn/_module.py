@@ -100,7 +100,8 @@ class Module(nn.Module):
 
         Whoever writes into a tensor first appends the way back to the list that this yields.
         """
-        attributes, buffers = dict(self.__dict__), dict(self._buffers)
+        tables: list[dict[str, Any]] = [self.__dict__, self._parameters, self._buffers]
+        saved = [dict(table) for table in tables]
         undo: list[Callable[[], Any]] = []
         # What is made in inference mode could never be changed outside it. Leaving that mode turns
         # gradients on, so no_grad comes second.
@@ -110,21 +111,26 @@ class Module(nn.Module):
             except BaseException:
                 for step in reversed(undo):
                     step()
-                self.__dict__.update(attributes)
-                self._buffers.update(buffers)
+                for table, before in zip(tables, saved, strict=True):
+                    table.update(before)
                 raise
+
+    @contextmanager
+    def _relearning(self) -> Iterator[None]:
+        """A transaction that also undoes writes to the learned tensors."""
+        with self._transaction() as undo:
+            undo += [partial(tensor.copy_, tensor.clone()) for tensor in self._learned().values()]
+            yield
 
     def _is_inference_only(self) -> bool:
         return any(tensor.is_inference() for tensor in self._learned().values())
 
     def _set_fit(self, **learned: Tensor | None) -> None:
         """Copies into the named parameters and buffers, which an optimizer may hold."""
-        with self._transaction() as undo:
+        with self._relearning():
             for name, value in learned.items():
                 if value is not None:
-                    target = getattr(self, name)
-                    undo.append(partial(target.copy_, target.clone()))
-                    target.copy_(value)
+                    getattr(self, name).copy_(value)
             self._fitted = True
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -186,7 +192,7 @@ class Module(nn.Module):
             missing_keys.extend(prefix + name for name in ("format_version", *self._learned()))
             return
         state = StateReader(state_dict, prefix)
-        with self._transaction():
+        with self._relearning():
             try:
                 assign = local_metadata.get("assign_to_params_buffers", False)
                 attributes = self._checked_state(state, assign)

@@ -12,7 +12,7 @@ search slot can index any column. A flat index is one list that starts at row 0.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -39,13 +39,33 @@ def _blank(column: Tensor, rows: int, device: torch.device) -> Tensor:
     return torch.full(shape, -1 if column.dim() == 1 else 0, dtype=column.dtype, device=device)
 
 
+class _GrowingBuffer:
+    """Reads a buffer past ``nn.Module.__getattr__``, through which ``torch.compile`` would take its
+    size for a constant and recompile after every change."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if module is None:
+            return self
+        buffers = module.__dict__["_buffers"]
+        if self.name not in buffers:
+            raise AttributeError(self.name)
+        return buffers[self.name]
+
+
 class Storage(Module):
-    _codes: Tensor
-    _ids: Tensor
-    _vectors: Tensor
-    _list_starts: Tensor
-    _list_ends: Tensor
-    _list_limits: Tensor
+    if TYPE_CHECKING:
+        _codes: Tensor
+        _ids: Tensor
+        _vectors: Tensor
+        _extent: Tensor  # [ntotal, 0]: a size can be a compiled graph's variable, an int cannot
+        _list_starts: Tensor
+        _list_ends: Tensor
+        _list_limits: Tensor
+    else:
+        _codes, _ids, _vectors, _extent = (_GrowingBuffer() for _ in range(4))
 
     def __init__(self, nlist: int, code_bytes: int, vector_width: int) -> None:
         super().__init__()
@@ -57,6 +77,7 @@ class Storage(Module):
             "_codes": torch.zeros(1, code_bytes, dtype=torch.uint8),
             "_ids": torch.full((1,), -1),
             "_vectors": torch.zeros(1, vector_width, dtype=torch.float16),
+            "_extent": torch.empty(0, 0, dtype=torch.uint8),
             "_list_starts": torch.zeros(nlist, dtype=torch.int64),
             "_list_ends": torch.zeros(nlist, dtype=torch.int64),
             "_list_limits": torch.zeros(nlist, dtype=torch.int64),
@@ -123,9 +144,11 @@ class Storage(Module):
 
     def _filled(self, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The codes of a flat index, and a mask over all rows cut to match."""
-        if mask is not None:
-            mask = mask[: self.ntotal]
-        return self._codes[: self.ntotal], mask
+        count = self._extent.size(0)
+        return self._codes[:count], None if mask is None else mask[:count]
+
+    def _set_ntotal(self, count: int) -> None:
+        self.ntotal, self._extent = count, self._extent.new_empty([count, 0])
 
     # Finding.
 
@@ -153,18 +176,15 @@ class Storage(Module):
 
     # Growing and shrinking. The bounds are replaced, never written to.
 
-    def _append(self, lists: Tensor, values: list[Tensor]) -> None:
-        """Adds rows of ``values``, one tensor for each column, at the ends of their ``lists``."""
-        count = lists.numel()
+    def _extend(self, lists: Tensor) -> Tensor:
+        """Lengthens a list for each entry of ``lists``, and returns the rows to be written."""
         sorted_lists, order = lists.sort(stable=True)
         arrivals = list_sizes(sorted_lists, self._list_ends.numel())
         self._make_room(arrivals)
-        rows = torch.empty_like(order).scatter_(
-            0, order, span_rows(self._list_ends, arrivals, count)
-        )
-        self._write(rows, values)
+        rows = span_rows(self._list_ends, arrivals, lists.numel())
         self._list_ends = self._list_ends + arrivals
-        self.ntotal += count
+        self._set_ntotal(self.ntotal + lists.numel())
+        return torch.empty_like(rows).scatter_(0, order, rows)
 
     def _make_room(self, arrivals: Tensor) -> None:
         sizes = self._list_ends - self._list_starts
@@ -214,14 +234,15 @@ class Storage(Module):
         tails, rows = span_rows(ends, departures, rows.numel()), rows[order]
         self._move(tails[~is_among(tails, rows)], rows[rows < ends[lists]], tails)
         self._list_ends = ends
-        self.ntotal -= rows.numel()
+        self._set_ntotal(self.ntotal - rows.numel())
 
     def _clear(self) -> None:
         self._set_columns([_blank(column, 1, column.device) for column in self._columns()])
         self._list_starts = torch.zeros_like(self._list_starts)
         self._list_ends = torch.zeros_like(self._list_ends)
         self._list_limits = torch.zeros_like(self._list_limits)
-        self.ntotal, self._largest_id, self._reserve = 0, -1, 0
+        self._set_ntotal(0)
+        self._largest_id, self._reserve = -1, 0
 
     # The state dict holds the rows with no gaps, in the same order, so that ties fall the same way.
 
@@ -253,7 +274,7 @@ class Storage(Module):
             ends = state.tensor("list_ends", torch.int64, self._list_ends.shape)
             _check_lists(starts.cpu(), ends.cpu(), count)
 
-        attributes: dict[str, Any] = {}
+        attributes: dict[str, Any] = {"_extent": self._extent.new_empty(count, 0, device=device)}
         for name, values in columns.items():
             attributes[name] = _blank(getattr(self, name), count + 1, device)
             attributes[name][:count] = values

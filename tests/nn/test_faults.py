@@ -1,0 +1,210 @@
+import gc
+import itertools
+import math
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from nn.helpers import (
+    DIM,
+    MAKERS,
+    assert_same,
+    assert_searches_right,
+    filled,
+    fitted,
+    main_kinds,
+    vectors,
+)
+from torchpq import _inputs
+from torchpq.nn import HammingIndex, IVFPQIndex, PQIndex, ProductQuantizer
+
+
+class Interrupt(TorchDispatchMode):
+    """Raises KeyboardInterrupt just after the given number of ops."""
+
+    def __init__(self, ops):
+        super().__init__()
+        self.left = ops
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        self.left -= 1
+        if self.left == 0:
+            raise KeyboardInterrupt
+        return result
+
+
+def assert_all_or_nothing(index, change, stride=1):
+    before = {name: tensor.clone() for name, tensor in index._own_tensors().items()}
+    state = {name: tensor.clone() for name, tensor in index.state_dict().items()}
+    for ops in itertools.count(1, stride):
+        try:
+            with Interrupt(ops):
+                change(index)
+        except KeyboardInterrupt:
+            assert all(torch.equal(index._own_tensors()[name], before[name]) for name in before)
+            assert all(torch.equal(now, state[name]) for name, now in index.state_dict().items())
+        else:
+            assert ops > 1
+            return
+
+
+CHANGES = {
+    "add a few": lambda index: index.add(vectors(3, 5)),
+    "overflow a list": lambda index: index.add(vectors(1, 5).expand(25, -1)),
+    "replace and grow": lambda index: index.add(vectors(400, 5), torch.arange(400), True),
+    "remove": lambda index: index.remove(torch.arange(100)),
+    "reset": lambda index: index.reset(),
+}
+
+
+@pytest.mark.parametrize("kind", ["flat", "ivf-rotate-refine"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_interrupted_at_any_op_is_undone(kind, change):
+    index, undisturbed = filled(kind), filled(kind)
+    assert_all_or_nothing(index, CHANGES[change])
+    CHANGES[change](undisturbed)
+    assert_same(index.state_dict(), undisturbed.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["ivf", "hamming-rotate-refine"])
+def test_an_interrupted_fit_is_undone(kind):
+    assert_all_or_nothing(fitted(kind), lambda index: index.fit(vectors(40, 7), seed=1))
+
+
+def test_an_interrupted_load_is_undone():
+    state = filled("ivf").state_dict()
+    index = MAKERS["ivf"]().fit(vectors(40, 7))
+    index.add(vectors(5, 7))
+    assert_all_or_nothing(index, lambda index: index.load_state_dict(state))
+    assert_same(index.state_dict(), state)
+
+
+@pytest.mark.cuda
+def test_running_out_of_gpu_memory_in_add_changes_nothing():
+    index, x = filled("ivf-rotate-refine", "cuda"), vectors(1, 5).expand(20_000_000, -1)
+    before = index.state_dict()
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + 2**26
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(RuntimeError, match="out of memory"):
+            index.add(x)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_same(index.state_dict(), before)
+    assert_searches_right(index, vectors(3, 2, "cuda"))
+
+
+@main_kinds
+@pytest.mark.parametrize("value", [math.nan, -math.inf, 1e300])
+def test_a_row_that_is_not_finite_is_named_and_loses_nothing(kind, value, device, monkeypatch):
+    monkeypatch.setattr(_inputs, "chunk_rows", lambda *_: 16)
+    index, x = filled(kind, device), vectors(50, 5).double()
+    before = index.state_dict()
+    x[37, 2] = x[45, 0] = value
+    with pytest.raises(ValueError, match="row 37 of x is not finite"):
+        index.add(x, torch.arange(50), replace=True)
+    with pytest.raises(ValueError, match="row 37 of x is not finite"):
+        fitted(kind, device).fit(x)
+    assert_same(index.state_dict(), before)
+
+
+def test_refine_refuses_what_overflows_float16(device):
+    index, x = fitted("ivf-rotate-refine", device), vectors(5, 1)
+    x[3, 1] = 70_000
+    with pytest.raises(ValueError, match="row 3 of x overflows float16"):
+        index.add(x)
+    assert index.ntotal == 0
+    assert len(fitted("flat-cosine-refine", device).add(x)) == 5
+
+
+@pytest.mark.parametrize(
+    "module", [PQIndex(DIM, 4), IVFPQIndex(DIM, 2, 4), ProductQuantizer(DIM, 4)]
+)
+def test_too_few_training_rows(module, device):
+    with pytest.raises(ValueError, match="at least 256 rows for bits=8, but x has 100"):
+        module.to(device).fit(vectors(100, 0))
+    with pytest.raises(RuntimeError, match=r"not fitted; call fit"):
+        module(vectors(1, 0, device))
+
+
+@main_kinds
+def test_a_request_that_cannot_fit_is_refused(kind, device):
+    index, queries = filled(kind, device), vectors(1000, 2, device)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        index(queries, 10**12)
+    assert_searches_right(index, queries[:2])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda ix, x: ix(x[:, :5]), r"queries must have shape \[..., 12\], got \[4, 5\]"),
+        (lambda ix, x: ix(x.T), r"transposed, so pass its \.T"),
+        (lambda ix, x: ix.add(x.T), "transposed"),
+        (lambda ix, x: ix(x.to("meta")), r"must be on cpu like the module, got meta; move"),
+        (lambda ix, x: ix(x, -1), "k must be at least 0, got -1"),
+        (lambda ix, x: ix(x, 2.5), "k must be an integer, got 2.5"),
+        (lambda ix, x: ix(["text"]), "queries must be a tensor or a NumPy array"),
+        (lambda ix, x: ix(x.cfloat()), "must be real"),
+        (lambda ix, x: ix(x, allow=torch.zeros(4, 2).long()), r"allow must be 1-D.*\[4, 2\]"),
+        (lambda ix, x: ix(x, allow=torch.ones(300).bool()), "not a bool mask"),
+        (lambda ix, x: ix(x, exclude=torch.zeros(3, 2).long()), r"exclude must.*\[3, 2\]"),
+        (lambda ix, x: ix.add(x, [1, 2, 2, 4]), "distinct, but 2 repeats"),
+        (lambda ix, x: ix.add(x, [1, 2, -1, 4]), "at least 0, got -1"),
+        (lambda ix, x: ix.add(x, np.full(4, 2**63, np.uint64)), "at least 0"),
+        (lambda ix, x: ix.add(x, [1, 2]), r"ids must have shape \[4\]"),
+        (lambda ix, x: ix.add(x, torch.rand(4)), "floating-point"),
+        (lambda ix, x: ix.fit(x), r"300 vectors.*reset\(\)"),
+        (lambda ix, x: setattr(ix, "nprobe", 0), "nprobe must be at least 1"),
+        (lambda ix, x: setattr(ix, "metric", "ip"), "metric is fixed"),
+        (lambda ix, x: setattr(ix, "refine", 2), "refine is fixed"),
+        (lambda ix, x: MAKERS["ivf"]().add(x), "not fitted; call fit"),
+        (lambda ix, x: IVFPQIndex(DIM, 9, 4, 1).fit(x), "9 rows for nlist=9, but x has 4"),
+        (lambda ix, x: PQIndex(8, 2, 0), "bits must be 1 to 16, got 0"),
+        (lambda ix, x: PQIndex(8, 0), "m must be at least 1, got 0"),
+        (lambda ix, x: IVFPQIndex(8, 0, 2), "nlist must be at least 1, got 0"),
+        (lambda ix, x: PQIndex(100, 16), "nearest valid m is 20"),
+        (lambda ix, x: ProductQuantizer(100, 16), "nearest valid m is 20"),
+        (lambda ix, x: PQIndex(8, 2, metric="L2"), '"l2", "ip" or "cosine", got \'L2\''),
+        (lambda ix, x: HammingIndex(8, hash_bits=0), "hash_bits must be at least 1"),
+    ],
+)
+def test_wrong_calls_say_what_is_wrong_and_change_nothing(call, message):
+    index = filled("ivf")
+    before = index.state_dict()
+    with pytest.raises((ValueError, TypeError, RuntimeError, AttributeError), match=message):
+        call(index, vectors(4, 2))
+    assert_same(index.state_dict(), before)
+
+
+def test_repr_shows_settings_and_size():
+    text = repr(filled("ivf"))
+    assert text.startswith("IVFPQIndex(dim=12, nlist=8, m=4, bits=4, metric='l2', nprobe=3, k=10")
+    assert "ntotal=300" in text
+    assert "KiB" in text
+
+
+def test_searches_leak_nothing(device):
+    def usage():
+        gc.collect()
+        return len(gc.get_objects()), torch.cuda.memory_allocated() if device == "cuda" else 0
+
+    index, query = filled("ivf", device), vectors(1, 2, device)
+    index(query)
+    objects, memory = usage()
+    for _ in range(10_000):
+        index(query)
+    assert usage()[0] < objects + 100
+    assert usage()[1] <= memory
+
+
+def test_replaced_storage_is_freed_at_once():
+    index = filled("ivf")
+    old = weakref.ref(index._codes)
+    index.add(vectors(1000, 5))
+    assert old() is None
