@@ -1,0 +1,123 @@
+// Reading packed codes of any width at any alignment.
+#pragma once
+
+#include "kernels/cuda/device.cuh"
+
+namespace torchpq::cuda {
+
+// A byte array seen as aligned 32-bit words. The word around its first byte lies within the
+// allocation, but the one around its last may not, so open() puts that one together from bytes.
+class Words {
+ public:
+  // 32 bits from any bit position, loaded now and shifted later.
+  struct Window {
+    uint32_t low, high, shift;
+
+    __device__ uint32_t bits() const { return __funnelshift_r(low, high, shift); }
+  };
+
+  Words(const uint8_t* data, int64_t bytes)
+      : skipped_(static_cast<int>(reinterpret_cast<uintptr_t>(data) % 4)),
+        tail_bytes_(static_cast<int>((skipped_ + bytes) % 4)),
+        whole_((skipped_ + bytes) / 4),
+        words_(reinterpret_cast<const uint32_t*>(data - skipped_)) {}
+
+  __device__ void open() {
+    const auto* tail = reinterpret_cast<const uint8_t*>(words_ + whole_);
+    for (int i = 0; i < tail_bytes_; ++i) tail_ |= uint32_t{tail[i]} << 8 * i;
+  }
+
+  // Bits past the end of the array are arbitrary.
+  __device__ Window window(int64_t bit) const {
+    bit += 8 * skipped_;
+    return {word(bit >> 5), word((bit >> 5) + 1), static_cast<uint32_t>(bit) & 31};
+  }
+
+ private:
+  __device__ uint32_t word(int64_t index) const {
+    return index < whole_ ? __ldg(words_ + index) : tail_;
+  }
+
+  int skipped_;
+  int tail_bytes_;
+  int64_t whole_;
+  const uint32_t* words_;
+  uint32_t tail_ = 0;
+};
+
+// Rows of product-quantization codes. A kernel calls open() on its copy first.
+struct Codes {
+  const uint8_t* data;
+  Words words;
+  int m;
+  int bits;
+  int bytes;
+  bool in_vectors;  // rows are whole, aligned uint4s
+
+  Codes(const uint8_t* codes, int64_t rows, CodeFormat format)
+      : data(codes),
+        words(codes, rows * format.bytes()),
+        m(narrow_size(format.m, "M")),
+        bits(format.bits),
+        bytes(static_cast<int>(format.bytes())),
+        in_vectors(bytes % 16 == 0 && aligned(codes, 16)) {}
+
+  __device__ void open() { words.open(); }
+
+  __device__ uint32_t at(int64_t row, int sub) const {
+    if (bits == 8) return data[row * bytes + sub];
+    return words.window(row * bytes * 8 + int64_t{sub} * bits).bits() & ((1u << bits) - 1);
+  }
+
+  // One code of rows first, first + stride and so on up to `last`, with all loads in flight at
+  // once.
+  template <int kCount>
+  __device__ void column(uint32_t (&found)[kCount], int64_t first, int stride, int64_t last,
+                         int sub) const {
+    if (bits == 8) {
+      for (int i = 0; i < kCount; ++i) found[i] = data[min(first + i * stride, last) * bytes + sub];
+    } else {
+      for (int i = 0; i < kCount; ++i) found[i] = at(min(first + i * stride, last), sub);
+    }
+  }
+
+  // The sum of entry(sub << bits | code) over a row's codes, in order.
+  template <class Index = int, class Entry>
+  __device__ float sum_of_entries(int64_t row, const Entry& entry) const {
+    if (in_vectors && bits == 8) return sum_from_vectors<8, Index>(row, entry);
+    if (in_vectors && bits == 4 && m == 2 * bytes) return sum_from_vectors<4, Index>(row, entry);
+    const int per_window = 32 / bits;
+    const uint32_t low_bits = (1u << bits) - 1;
+    float sum = 0;
+    for (int first = 0; first < m; first += per_window) {
+      uint32_t window = words.window(row * bytes * 8 + int64_t{first} * bits).bits();
+      const int last = min(m, first + per_window);
+#pragma unroll 4
+      for (int sub = first; sub < last; ++sub, window >>= bits) {
+        sum += entry((Index{sub} << bits) + static_cast<int>(window & low_bits));
+      }
+    }
+    return sum;
+  }
+
+ private:
+  template <int kBits, class Index, class Entry>
+  __device__ float sum_from_vectors(int64_t row, const Entry& entry) const {
+    constexpr int kPerWord = 32 / kBits, kEntries = 1 << kBits;
+    const auto* vectors = reinterpret_cast<const uint4*>(data + row * bytes);
+    float sum = 0;
+#pragma unroll 2
+    for (int i = 0; i < bytes / 16; ++i) {
+      const uint4 vector = __ldg(vectors + i);
+      const uint32_t parts[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+      for (int j = 0; j < 4 * kPerWord; ++j) {
+        const int code = parts[j / kPerWord] >> j % kPerWord * kBits & (kEntries - 1);
+        sum += entry((Index{i} * 4 * kPerWord + j) * kEntries + code);
+      }
+    }
+    return sum;
+  }
+};
+
+}  // namespace torchpq::cuda

@@ -1,0 +1,96 @@
+// Small device-side tools: thread indices, sums over lanes, and loads of four floats.
+#pragma once
+
+#include <cfloat>
+
+#include "kernels/cuda/launch.cuh"
+
+namespace torchpq::cuda {
+
+__device__ inline int lane_id() { return threadIdx.x % kWarp; }
+__device__ inline int warp_id() { return threadIdx.x / kWarp; }
+__device__ inline int64_t grid_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+__device__ inline int64_t grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
+
+// Divides by a power of two that is not known at compile time.
+template <class T>
+__device__ T shift_down(T value, int power) {
+  return value >> (__ffs(power) - 1);
+}
+
+template <class T>
+__device__ T* dynamic_shared() {
+  extern __shared__ uint4 dynamic_shared_memory[];
+  return reinterpret_cast<T*>(dynamic_shared_memory);
+}
+
+// The sum over each aligned group of `lanes` lanes, a power of two. The whole warp must call it.
+template <class T>
+__device__ T sum_over_lanes(T value, int lanes) {
+  for (int step = lanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+  return value;
+}
+
+// For values that are not negative, and whose order is therefore that of their bits. NaN wins.
+__device__ inline float max_over_warp(float value) {
+  return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(value)));
+}
+
+// Division of a non-negative int by a divisor that is fixed on the host.
+class Divider {
+ public:
+  explicit Divider(int64_t divisor) : magic_((uint64_t{1} << 63) / divisor + 1) {}
+  __device__ int divide(int value) const {
+    return static_cast<int>(__umul64hi(2u * static_cast<uint32_t>(value), magic_));
+  }
+
+ private:
+  uint64_t magic_;
+};
+
+template <class T>
+struct alignas(4 * sizeof(T)) Four {
+  T values[4];
+
+  __device__ float operator[](int i) const { return static_cast<float>(values[i]); }
+};
+
+// Whether rows of `width` elements from `data` can be read as Fours. Null data can.
+template <class T>
+bool in_fours(const T* data, int64_t width) {
+  return width % 4 == 0 && aligned(data, sizeof(Four<T>));
+}
+
+template <class T>
+__device__ Four<T> load_four(const T* data) {
+  return *reinterpret_cast<const Four<T>*>(data);
+}
+
+// Elements [first, first + 4) of a row, with zeros past its end.
+template <class T>
+__device__ Four<T> load_four(const T* row, int first, int width, bool fours) {
+  Four<T> four{{T(0.f), T(0.f), T(0.f), T(0.f)}};
+  if (fours) {
+    if (first < width) four = load_four(row + first);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (first + i < width) four.values[i] = row[first + i];
+    }
+  }
+  return four;
+}
+
+// For kernels that read an operand too rarely to be worth one instantiation per dtype.
+__device__ inline float load_float(Floats floats, int64_t index) {
+  switch (floats.dtype) {
+    case Dtype::kFloat16:
+      return static_cast<const __half*>(floats.data)[index];
+    case Dtype::kBfloat16:
+      return static_cast<const __nv_bfloat16*>(floats.data)[index];
+    default:
+      return static_cast<const float*>(floats.data)[index];
+  }
+}
+
+}  // namespace torchpq::cuda

@@ -1,0 +1,10 @@
+#include "kernels/cuda/pack.cuh"
+#include "kernels/pack_codes.h"
+
+namespace torchpq {
+
+void pack_codes(CudaContext& context, const PackCodes& args) {
+  cuda::pack(context, args.indices, args.rows, args.format, args.codes);
+}
+
+}  // namespace torchpq

@@ -1,0 +1,124 @@
+// A search with the kind of row left out: which rows each query sees, and where results go.
+#pragma once
+
+#include "kernels/cuda/keys.cuh"
+#include "kernels/top_k.h"
+
+namespace torchpq::cuda {
+
+struct RowRange {
+  int64_t begin, end;
+
+  __device__ int64_t size() const { return end - begin; }
+};
+
+// Inverted lists. A flat search is one list of all rows, which every query probes.
+struct Lists {
+  int64_t rows;
+  int64_t count = 1;
+  int64_t nprobe = 1;
+  const int64_t* probes = nullptr;  // (queries, nprobe)
+  const int64_t* starts = nullptr;
+  const int64_t* ends = nullptr;
+
+  __host__ __device__ bool flat() const { return starts == nullptr; }
+  double mean_rows() const { return static_cast<double>(rows) / std::max<int64_t>(count, 1); }
+
+  // The list of pair `query * nprobe + probe`, or -1 for none.
+  __device__ int64_t probed(int64_t pair) const {
+    return flat() ? 0 : max(int64_t{-1}, min(probes[pair], count - 1));
+  }
+
+  __device__ RowRange rows_of(int64_t list) const {
+    if (flat()) return {0, rows};
+    const int64_t begin = max(int64_t{0}, min(starts[list], rows));
+    return {begin, max(begin, min(ends[list], rows))};
+  }
+};
+
+class Results {
+ public:
+  Results(const TopK<float>& top, Metric metric)
+      : k(top.k),
+        kind_(metric == Metric::kL2 ? Kind::kL2 : Kind::kIp),
+        scores_(reinterpret_cast<uint32_t*>(top.scores)),
+        indices_(top.indices) {}
+  explicit Results(const TopK<int32_t>& top)
+      : k(top.k),
+        kind_(Kind::kHamming),
+        scores_(reinterpret_cast<uint32_t*>(top.scores)),
+        indices_(top.indices) {}
+
+  // Fills places [begin, end) of a query from `count` sorted keys, then with empty slots.
+  __device__ void write(int64_t query, int64_t begin, int64_t end, const Key* keys,
+                        int count) const {
+    for (int64_t i = threadIdx.x; i < end - begin; i += blockDim.x) {
+      scores_[query * k + begin + i] = i < count ? score_bits(grade_of(keys[i])) : worst_bits();
+      indices_[query * k + begin + i] = i < count ? int64_t{row_of(keys[i])} : -1;
+    }
+  }
+
+  // The key that write() put in a place; kNoKey for an empty slot.
+  __device__ Key read(int64_t query, int64_t place) const {
+    const int64_t row = indices_[query * k + place];
+    const uint32_t bits = scores_[query * k + place];
+    const float score = __uint_as_float(bits);
+    const Grade grade =
+        kind_ == Kind::kHamming ? bits : grade_of_cost(kind_ == Kind::kIp ? -score : score);
+    return row < 0 ? kNoKey : make_key(grade, static_cast<uint32_t>(row));
+  }
+
+  int64_t k;
+
+ private:
+  enum class Kind { kL2, kIp, kHamming };
+
+  __device__ uint32_t score_bits(Grade grade) const {
+    if (kind_ == Kind::kHamming) return grade;
+    const float cost = cost_of_grade(grade);
+    return __float_as_uint(kind_ == Kind::kIp ? 0.f - cost : cost);
+  }
+
+  __device__ uint32_t worst_bits() const {
+    if (kind_ == Kind::kHamming) return INT32_MAX;
+    return __float_as_uint(kind_ == Kind::kIp ? -INFINITY : INFINITY);
+  }
+
+  Kind kind_;
+  uint32_t* scores_;
+  int64_t* indices_;
+};
+
+struct Problem {
+  int64_t queries;
+  Lists lists;
+  const bool* mask;
+  Results results;
+
+  __device__ bool allows(int64_t row) const { return mask == nullptr || mask[row]; }
+};
+
+// Which queries to search: all of the problem's, or a list whose length only the device knows.
+struct QueryList {
+  int64_t* queries = nullptr;
+  unsigned* count = nullptr;
+};
+
+// A Scorer gives the exact grade of a row. Kernels own a copy of it:
+//   int lanes                      how many neighbouring lanes share one row; a power of two
+//   int shared_bytes()             dynamic shared memory that it needs, a multiple of 16
+//   void open()                    once a thread
+//   void enter(query, list, new_query)   by the whole block, before a run of rows of one list
+//   Grade grade(query, list, row)  by the whole warp
+// This base is for those that keep nothing between rows, and so can grade rows of any list.
+struct StatelessScorer {
+  __host__ __device__ int shared_bytes() const { return 0; }
+  __device__ void open() {}
+  __device__ void enter(int64_t, int64_t, bool) {}
+};
+
+__device__ inline Grade grade_of_score(float score, Metric metric) {
+  return grade_of_cost(metric == Metric::kIp ? -score : score);
+}
+
+}  // namespace torchpq::cuda

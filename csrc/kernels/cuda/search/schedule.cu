@@ -1,0 +1,85 @@
+#include "kernels/cuda/search/schedule.cuh"
+
+namespace torchpq::cuda {
+namespace {
+
+constexpr int kCountWarps = 8;
+constexpr int kWindowLists = 1 << 15;
+constexpr int kSumThreads = 1024;
+
+// A warp a query. A bitmap over a window of the lists finds repeated probes.
+__global__ void count_pairs_kernel(const __grid_constant__ Problem problem,
+                                   const __grid_constant__ Grouping grouping) {
+  __shared__ uint32_t bitmaps[kCountWarps][kWindowLists / 32];
+  uint32_t* seen = bitmaps[warp_id()];
+  const Lists& lists = problem.lists;
+  const int64_t query = grid_thread() / kWarp;
+  if (query >= problem.queries) return;
+  for (int64_t window = 0; window < lists.count; window += kWindowLists) {
+    const int width = static_cast<int>(min(lists.count - window, int64_t{kWindowLists}));
+    for (int i = lane_id(); i < ceil_div(width, 32); i += kWarp) seen[i] = 0;
+    __syncwarp();
+    for (int64_t probe = lane_id(); probe < lists.nprobe; probe += kWarp) {
+      const int64_t pair = query * lists.nprobe + probe, list = lists.probed(pair),
+                    offset = list - window;
+      if (list < 0) grouping.pair_places[pair] = -1;
+      if (offset < 0 || offset >= width) continue;
+      const uint32_t bit = 1u << offset % 32;
+      const bool repeated = atomicOr(&seen[offset / 32], bit) & bit;
+      grouping.pair_places[pair] =
+          repeated ? -1 : static_cast<int>(atomicAdd(&grouping.list_pairs[list], 1));
+    }
+    __syncwarp();
+  }
+}
+
+__device__ int64_t sum_through_lane(int64_t value) {
+  for (int step = 1; step < kWarp; step *= 2) {
+    const int64_t earlier = __shfl_up_sync(kAllLanes, value, step);
+    if (lane_id() >= step) value += earlier;
+  }
+  return value;
+}
+
+// Three blocks: the prefix sums of the sample pass's items, the full pass's items, and the pairs.
+__global__ void __launch_bounds__(kSumThreads)
+    sum_lists_kernel(const __grid_constant__ Lists lists, const __grid_constant__ BoundedPlan plan,
+                     const __grid_constant__ Grouping grouping) {
+  __shared__ int64_t warp_sums[kWarp];
+  const bool of_pairs = blockIdx.x == 2;
+  const Schedule schedule(plan, blockIdx.x == 0);
+  int64_t carried = 0;
+  for (int64_t first = 0; first <= lists.count; first += kSumThreads) {
+    const int64_t list = first + threadIdx.x;
+    int64_t own = 0;
+    if (list < lists.count) {
+      const int pairs = static_cast<int>(grouping.list_pairs[list]);
+      own = of_pairs ? pairs : schedule.items(pairs, lists.rows_of(list));
+    }
+    const int64_t through = sum_through_lane(own);
+    if (lane_id() == kWarp - 1) warp_sums[warp_id()] = through;
+    __syncthreads();
+    const int64_t warp_sum = warp_sums[lane_id()], through_warp = sum_through_lane(warp_sum);
+    const int64_t before =
+        carried + __shfl_sync(kAllLanes, through_warp - warp_sum, warp_id()) + through - own;
+    carried += __shfl_sync(kAllLanes, through_warp, kWarp - 1);
+    __syncthreads();
+    if (list > lists.count) continue;
+    if (of_pairs)
+      grouping.first_pair[list] = static_cast<int>(before);
+    else
+      grouping.first_item[blockIdx.x][list] = before;
+  }
+}
+
+}  // namespace
+
+void group_pairs(CudaContext& context, const Problem& problem, const BoundedPlan& plan,
+                 const Grouping& grouping) {
+  if (problem.lists.flat()) return;
+  launch(context, count_pairs_kernel,
+         {ceil_div<int64_t>(problem.queries, kCountWarps), kCountWarps * kWarp}, problem, grouping);
+  launch(context, sum_lists_kernel, {3, kSumThreads}, problem.lists, plan, grouping);
+}
+
+}  // namespace torchpq::cuda
