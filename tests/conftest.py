@@ -6,6 +6,7 @@ import torch
 from torchpq import _C, build_info
 
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+CUDA_BOUNDED = pytest.param("cuda-bounded", marks=pytest.mark.cuda)
 OPT_IN_MARKERS = ("slow", "huge")
 
 
@@ -21,7 +22,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_generate_tests(metafunc):
     """Last, so that one case runs on all back ends in a row and they can share its reference."""
     if "backend" in metafunc.fixturenames:
-        metafunc.parametrize("backend", [*_C.instruction_sets(), CUDA], indirect=True)
+        backends = [*_C.instruction_sets(), CUDA, CUDA_BOUNDED]
+        metafunc.parametrize("backend", backends, indirect=True)
 
 
 def pytest_runtest_setup(item):
@@ -45,9 +47,14 @@ def device(request):
 
 @pytest.fixture
 def backend(request):
-    """As `device`, with "cpu" once for each instruction set that this processor has."""
-    if request.param == "cuda":
+    """As `device`, with "cpu" once for each instruction set that this processor has.
+
+    "cuda" comes a second time with the tensor-core scan forced, which small searches would not take.
+    """
+    if request.param.startswith("cuda"):
+        _C.use_cuda_scan(_C.CudaScan.fastest if request.param == "cuda" else _C.CudaScan.bounded)
         yield "cuda"
+        _C.use_cuda_scan(_C.CudaScan.fastest)
         return
     before = _C.instruction_set()
     _C.use_instruction_set(request.param)

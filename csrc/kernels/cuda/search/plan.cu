@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "kernels/cuda/search/plan.cuh"
+#include "kernels/cuda/search/scan_choice.h"
 #include "kernels/cuda/search/selection.cuh"
 
 namespace torchpq::cuda {
@@ -74,6 +75,8 @@ std::optional<BoundedPlan> plan_bounded_scan(const Device& device, const Problem
                                              const RowCosts& costs, double rival_cycles) {
   const Lists& lists = problem.lists;
   const int64_t k = problem.results.k;
+  if (scan_choice() != ScanChoice::kFastest)
+    rival_cycles = scan_choice() == ScanChoice::kExact ? 0 : INFINITY;
   const double launches = launch_cycles(device) * (lists.flat() ? 8 : 10);
   constexpr int64_t kMostPerAxis = 1 << 22;  // keeps all counts below within 32 bits
   if (rival_cycles < launches || lists.nprobe == 0 || lists.rows > INT32_MAX || k > lists.rows ||
