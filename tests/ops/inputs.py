@@ -80,8 +80,9 @@ def quantized_data(kind, count, rows, m, bits, dsub):
             indices = chosen[count:] * spread + torch.randint(spread, (rows, m))
             codes = reference.pack_codes(indices, bits)
         case "duplicates":
-            codes[torch.rand(rows) < 0.1] = codes[:1].clone()
-            vectors[::2] = reference.pq_decode(codes[:1], codebook).view(m, dsub)
+            common = random_bytes(codes.shape[1])
+            codes[torch.rand(rows) < 0.1] = common
+            vectors[::2] = reference.pq_decode(common, codebook).view(m, dsub)
         case "equal_rows":
             codes[:] = codes[:1].clone()
         case "nan":
@@ -134,7 +135,7 @@ class Case:
 
     def __str__(self):
         changed = [f for f in fields(self) if f.default is MISSING or self[f.name] != f.default]
-        return "-".join(f"{f.name}={self[f.name]}".replace("torch.", "") for f in changed)
+        return "-".join(f"{f.name}:{self[f.name]}".replace("torch.", "") for f in changed)
 
     def __getitem__(self, name):
         return getattr(self, name)
