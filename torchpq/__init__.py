@@ -1,6 +1,7 @@
 """Compressed vector search as PyTorch ops and layers."""
 
 from torchpq import _registration, nn  # noqa: F401
+from torchpq._faiss import from_faiss, to_faiss
 from torchpq._kmeans import kmeans
 from torchpq._library import build_info, library_path
 from torchpq._ops import (
@@ -24,6 +25,7 @@ __all__ = [
     "adc_table",
     "argmax",
     "build_info",
+    "from_faiss",
     "hamming_topk",
     "ivfpq_search",
     "kmeans",
@@ -36,5 +38,6 @@ __all__ = [
     "pq_decode",
     "pq_encode",
     "pq_search",
+    "to_faiss",
     "unpack_codes",
 ]
