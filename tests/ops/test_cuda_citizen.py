@@ -8,9 +8,17 @@ from ops.checks import assert_top_k, assert_within
 from ops.inputs import random_bytes
 from ops.samples import call, every_op, every_size, sample, tensors_in
 from ops.searches import Search, scores_and_slack, search_arguments
+from torchpq import _C
 
 pytestmark = pytest.mark.cuda
 SCRATCH_LIMIT = 2**30
+
+
+@pytest.fixture(params=["fastest", "bounded"])
+def either_scan(request):
+    _C.use_cuda_scan(getattr(_C.CudaScan, request.param))
+    yield
+    _C.use_cuda_scan(_C.CudaScan.fastest)
 
 
 def overwrite(arguments, others):
@@ -20,7 +28,7 @@ def overwrite(arguments, others):
 
 @every_size
 @every_op
-def test_graph_replays_on_new_inputs(op, size):
+def test_graph_replays_on_new_inputs(op, size, either_scan):
     arguments, others = sample(op, "cuda", size), sample(op, "cuda", size)
     wanted = call(op, others)
     graph = torch.cuda.CUDAGraph()
@@ -41,7 +49,7 @@ def test_graph_replays_on_new_inputs(op, size):
 
 @every_size
 @every_op
-def test_side_stream(op, size):
+def test_side_stream(op, size, either_scan):
     arguments, others = sample(op, "cuda", size), sample(op, "cuda", size)
     wanted = call(op, others)
     torch.cuda.synchronize()
@@ -55,7 +63,7 @@ def test_side_stream(op, size):
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0xFF])
 @every_size
 @every_op
-def test_stale_memory_is_never_read(op, size, byte):
+def test_stale_memory_is_never_read(op, size, byte, either_scan):
     arguments = sample(op, "cuda", size)
     wanted = call(op, arguments)
     # Scratch comes from the blocks that the call above has just handed back.
@@ -114,7 +122,7 @@ WILD = [-(2**63), -(2**31), -2, 2**31, 2**32 + 1, 2**63 - 1]
 
 @every_size
 @pytest.mark.parametrize("name", ["probes", "list_starts", "list_ends"])
-def test_wild_values_are_clamped(name, size):
+def test_wild_values_are_clamped(name, size, either_scan):
     arguments = sample("ivfpq_search", "cuda", size)
     wanted = call("ivfpq_search", arguments)
     spared = (arguments["probes"] != 0).all(1)
