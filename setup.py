@@ -5,6 +5,7 @@ LDFLAGS, NVCC_APPEND_FLAGS and MAX_JOBS as usual; TORCHPQ_LAUNCHER=ccache prefix
 """
 
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -27,6 +28,17 @@ NAMED_ARCHITECTURES = {
     "Hopper": "9.0+PTX",
     "Blackwell": "10.0;12.0+PTX",
 }
+
+# Name: (bytes in a vector, features). csrc/kernels/cpu/dispatch.cpp tests for the same features.
+# Slowest first, which is the link order too. Of a standard-library template that several objects
+# instantiate the linker keeps the first copy, so no set ever calls code built for a faster one.
+AVX2 = "avx2 fma f16c bmi bmi2"
+INSTRUCTION_SETS = {"portable": (16, "")}
+if platform.machine() == "x86_64":
+    INSTRUCTION_SETS |= {
+        "avx2": (32, AVX2),
+        "avx512": (64, f"{AVX2} avx512bw avx512dq avx512vl avx512vbmi avx512vnni avx512vpopcntdq"),
+    }
 
 RULES = """
 rule cxx
@@ -71,6 +83,14 @@ def gencode_flags() -> list[str]:
     return flags
 
 
+def instruction_set_flags(name: str) -> list[str]:
+    vector_bytes, features = INSTRUCTION_SETS[name]
+    flags = [f"-DTORCHPQ_SET={name}", f"-DTORCHPQ_VECTOR_BYTES={vector_bytes}"]
+    # With no fusing at the compiler's whim, a sum has the same bits wherever it is inlined.
+    flags += ["-ffp-contract=off", "-fno-math-errno"]
+    return flags + [f"-m{feature}" for feature in features.split()]
+
+
 def escaped(path: Path | str) -> str:
     return re.sub(r"([$ :])", r"$\1", str(path))
 
@@ -88,8 +108,8 @@ def ninja_file(module: str) -> str:
     host += shlex.split(os.environ.get("CXXFLAGS", ""))
     steps = {}
 
-    def compile_source(rule: str, source: Path, flags: list[str]) -> None:
-        output = f"{source.relative_to(SOURCES)}.o"
+    def compile_source(rule: str, source: Path, flags: list[str], suffix: str = "") -> None:
+        output = f"{source.relative_to(SOURCES)}{suffix}.o"
         steps[output] = step(rule, output, [source], flags)
 
     if nvcc:
@@ -97,8 +117,12 @@ def ninja_file(module: str) -> str:
         device = [*common, "-Xcompiler=-fPIC,-fvisibility=hidden", "--expt-relaxed-constexpr"]
         for source in sorted(SOURCES.rglob("*.cu")):
             compile_source("nvcc", source, device + gencode_flags())
-    for source in sorted([*SOURCES.glob("ops/*.cpp"), *SOURCES.glob("kernels/**/*.cpp")]):
+    per_set = set(SOURCES.glob("kernels/cpu/**/*.cpp")) - {SOURCES / "kernels/cpu/dispatch.cpp"}
+    for source in sorted({*SOURCES.glob("ops/*.cpp"), *SOURCES.glob("kernels/**/*.cpp")} - per_set):
         compile_source("cxx", source, host)
+    for name in INSTRUCTION_SETS:
+        for source in sorted(per_set):
+            compile_source("cxx", source, host + instruction_set_flags(name), f".{name}")
 
     # libtorch brings in libtorch_cuda where there is one, so one file serves every torch build.
     torch_libraries = [f"-L{TORCH / 'lib'}", "-Xlinker", "--no-as-needed", "-ltorch", "-ltorch_cpu"]
@@ -127,7 +151,10 @@ class NinjaBuild(build_ext):
         module.parent.mkdir(parents=True, exist_ok=True)
         (folder / "build.ninja").write_text(ninja_file(module.name))
         jobs = [f"-j{os.environ['MAX_JOBS']}"] if "MAX_JOBS" in os.environ else []
-        subprocess.run([Path(ninja.BIN_DIR) / "ninja", "-C", folder, *jobs], check=True)
+        command = [str(Path(ninja.BIN_DIR) / "ninja"), "-C", str(folder)]
+        subprocess.run([*command, *jobs], check=True)
+        with (folder / "compile_commands.json").open("w") as database:
+            subprocess.run([*command, "-t", "compdb", "cxx"], stdout=database, check=True)
         for name in (LIBRARY, module.name):
             shutil.copy2(folder / name, module.parent)
 

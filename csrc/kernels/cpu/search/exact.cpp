@@ -1,0 +1,88 @@
+#include "kernels/cpu/search/exact.h"
+
+namespace torchpq::TORCHPQ_SET {
+
+void ListQuery::set(const Scan& scan, uint32_t query) {
+  const int64_t dim = search_.dim;
+  const float* from = search_.queries + (scan.first_query + query) * search_.query_stride;
+  const float* centroid = search_.centroids ? search_.centroids + scan.list * dim : nullptr;
+  const bool subtract = centroid != nullptr && search_.metric == Metric::kL2;
+  float* to = vector_.data();
+  for_each_vector(dim, [&](int64_t i, auto lanes) {
+    const F32 values = load_floats(from + i, lanes);
+    store(to + i, subtract ? values - load_floats(centroid + i, lanes) : values);
+  });
+  query_ = query;
+  base_ = centroid != nullptr && !subtract ? score_of<Metric::kIp>(from, centroid, dim) : 0;
+}
+
+double ListQuery::ceiling(const Leaders& leaders, double magnitude) const {
+  const Key bar = leaders.bar(query_);
+  const double worst = bar == kNoKey ? kInfinity : from_ordered_bits(key_cost(bar));
+  const double underflow = static_cast<double>(search_.dim + 1) * 0x1p-124;
+  const double error = sum_error(search_.dim);
+  if (search_.metric == Metric::kL2) return (worst + underflow) * (1 + error);
+  // A partial sum that overflows could give any row the best score.
+  if (!(magnitude + std::abs(base_) < 0x1p126)) return kNan;
+  return worst + base_ + magnitude * error + (magnitude + std::abs(base_)) * 0x1p-23 + underflow;
+}
+
+int64_t ListQuery::settle(Rows rows, Leaders& leaders) const {
+  std::array<float, kTileRows> scores;
+  std::array<Key, kTileRows> keys;
+  search_.points.score(search_.metric, vector(), rows, scores.data());
+  const Key bar = leaders.bar(query_);
+  int64_t kept = 0;
+  int64_t wasted = 0;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    // Subtracting from zero gives both zeros one key.
+    const float cost = search_.metric == Metric::kL2 ? scores[i] : 0 - (base_ + scores[i]);
+    const Key key = make_key(ordered_bits(cost), rows[i]);
+    keys[kept] = key;
+    kept += static_cast<int>(key < bar) & static_cast<int>(!std::isnan(cost));
+    wasted += key_cost(key) > key_cost(bar);
+  }
+  leaders.offer(query_, std::span(keys.data(), kept));
+  return wasted;
+}
+
+float weighted_magnitude(const float* a, const float* b, int64_t dim) {
+  F32 sum{};
+  for (int64_t i = 0; i < dim; i += kLanes) {
+    sum = multiply_add(magnitude(load<F32>(a + i)), load<F32>(b + i), sum);
+  }
+  return reduce(sum, plus);
+}
+
+namespace {
+
+class ExactScanner final : public Scanner {
+ public:
+  explicit ExactScanner(const VectorSearch& search)
+      : tile_rows_(std::min<int64_t>(tile_rows_for(4 * search.dim), 256)), query_(search) {}
+
+  void run(const Scan& scan, Leaders& leaders) override {
+    for_each_tile(scan, tile_rows_, [&](Rows rows) {
+      for (const uint32_t query : scan.queries) {
+        query_.set(scan, query);
+        query_.settle(rows, leaders);
+      }
+    });
+  }
+
+ private:
+  int64_t tile_rows_;
+  ListQuery query_;
+};
+
+}  // namespace
+
+Cycles ExactMethod::cycles() const {
+  return {.once = 0, .per_row = 0, .per_query = 100, .per_pair = search_.points.cycles_per_score()};
+}
+
+std::unique_ptr<Scanner> ExactMethod::scanner() const {
+  return std::make_unique<ExactScanner>(search_);
+}
+
+}  // namespace torchpq::TORCHPQ_SET

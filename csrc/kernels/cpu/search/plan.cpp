@@ -1,0 +1,124 @@
+#include "kernels/cpu/search/plan.h"
+
+#include <numeric>
+
+namespace torchpq::TORCHPQ_SET {
+
+Plan::Plan(const CpuContext& context, const Lists& lists, Range batch,
+           std::span<const Cycles> methods)
+    : queries_(batch.size() * lists.nprobe) {
+  group_by_list(context, lists, batch);
+  const double cycles = choose_methods(methods);
+  threads_ = threads_for(context, cycles);
+
+  // Probes tend to come nearest first, and the nearest rows rule out the most others.
+  std::ranges::sort(groups_, {}, &Group::mean_rank);
+  const double share =
+      threads_ == 1 ? cycles : cycles / static_cast<double>(threads_ * kSharesPerThread);
+  for (const Group& group : groups_) split(group, methods[group.task.method], share);
+}
+
+// A counting sort, in which each thread counts and then places its own part of the queries.
+void Plan::group_by_list(const CpuContext& context, const Lists& lists, Range batch) {
+  const auto add_group = [&](int64_t list, int64_t begin, int64_t end, double mean_rank) {
+    const Range rows{lists.starts[list], lists.ends[list]};
+    if (rows.size() == 0) return;
+    groups_.push_back({{0, list, rows, {&queries_[begin], &queries_[end]}}, mean_rank, 0});
+  };
+  if (lists.nprobe == 0) return;
+  if (lists.probes == nullptr) {
+    std::iota(queries_.data(), &queries_[batch.size()], 0);
+    add_group(0, 0, batch.size(), 0);
+    return;
+  }
+
+  struct Tally {
+    uint32_t count = 0;  // once counted, where the part's next query goes
+    uint32_t last_visit = 0;
+    float ranks = 0;
+  };
+  const int64_t pairs = batch.size() * lists.nprobe;
+  const int64_t parts = std::clamp<int64_t>(pairs / (4 * lists.count + 4096), 1, context.threads());
+  std::vector<Tally> tallies(parts * lists.count);
+  const auto for_each_pair = [&](int64_t pass, const auto& body) {
+    for_each_item(context, parts, 5 * pairs / parts, [&](int64_t part) {
+      const Range own = Range{0, batch.size()}.part(part, parts);
+      for (int64_t query = own.begin; query < own.end; ++query) {
+        const auto visit = static_cast<uint32_t>(2 * query + pass);
+        for (int64_t rank = 0; rank < lists.nprobe; ++rank) {
+          const int64_t list = lists.probes[(batch.begin + query) * lists.nprobe + rank];
+          if (list < 0) continue;
+          Tally& tally = tallies[part * lists.count + list];
+          if (std::exchange(tally.last_visit, visit) != visit) body(tally, query, rank);
+        }
+      }
+    });
+  };
+
+  for_each_pair(1, [](Tally& tally, int64_t /*query*/, int64_t rank) {
+    ++tally.count;
+    tally.ranks += static_cast<float>(rank);
+  });
+  uint32_t end = 0;
+  for (int64_t list = 0; list < lists.count; ++list) {
+    const uint32_t begin = end;
+    double ranks = 0;
+    for (int64_t part = 0; part < parts; ++part) {
+      Tally& tally = tallies[part * lists.count + list];
+      end += std::exchange(tally.count, end);
+      ranks += tally.ranks;
+    }
+    if (end > begin) add_group(list, begin, end, ranks / (end - begin));
+  }
+  for_each_pair(2, [&](Tally& tally, int64_t query, int64_t /*rank*/) {
+    queries_[tally.count++] = static_cast<uint32_t>(query);
+  });
+}
+
+// A method is taken up only if what it saves on all lists repays its preparation.
+double Plan::choose_methods(std::span<const Cycles> methods) {
+  double total = 0;
+  for (Group& group : groups_) group.cycles = kInfinity;
+  for (int64_t method = 0; method < std::ssize(methods); ++method) {
+    const auto cycles_of = [&](const Group& group) {
+      return methods[method].of(group.task.rows.size(), std::ssize(group.task.queries));
+    };
+    double with_it = 0;
+    for (const Group& group : groups_) with_it += std::min(group.cycles, cycles_of(group));
+    if (method > 0 && with_it + methods[method].once >= total) continue;
+    total = with_it;
+    for (Group& group : groups_) {
+      if (cycles_of(group) >= group.cycles) continue;
+      group.task.method = method;
+      group.cycles = cycles_of(group);
+    }
+  }
+  return total;
+}
+
+// Cuts a group into tasks of about `share` cycles. A cut through the rows repeats the work for each
+// query, and one through the queries that for each row, so the cheaper cut is made first.
+void Plan::split(const Group& group, const Cycles& method, double share) {
+  const Task& whole = group.task;
+  const Range queries{0, std::ssize(whole.queries)};
+  const auto wanted = static_cast<int64_t>(std::ceil(group.cycles / share));
+  const int64_t most_row_parts = std::max<int64_t>(1, whole.rows.size() / kTileRows);
+  const int64_t row_parts =
+      std::min(most_row_parts, method.per_row > 0 ? wanted : ceil_div(wanted, queries.size()));
+  const double repeated = method.of(whole.rows.size(), 0);
+  const double useful_parts =
+      std::min<double>(static_cast<double>(queries.size()),
+                       std::max(static_cast<double>(ceil_div(threads_, row_parts)),
+                                group.cycles / (8 * repeated + 1)));
+  const int64_t query_parts =
+      std::min(ceil_div(wanted, row_parts), static_cast<int64_t>(useful_parts));
+  for (int64_t row_part = 0; row_part < row_parts; ++row_part) {
+    for (int64_t query_part = 0; query_part < query_parts; ++query_part) {
+      const Range own = queries.part(query_part, query_parts);
+      tasks_.push_back({whole.method, whole.list, whole.rows.part(row_part, row_parts),
+                        whole.queries.subspan(own.begin, own.size())});
+    }
+  }
+}
+
+}  // namespace torchpq::TORCHPQ_SET

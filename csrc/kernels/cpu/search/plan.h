@@ -1,0 +1,42 @@
+// Cuts the search of a batch of queries into tasks.
+#pragma once
+
+#include <vector>
+
+#include "kernels/cpu/search/search.h"
+
+namespace torchpq::TORCHPQ_SET {
+
+struct Task {
+  int64_t method;
+  int64_t list;
+  Range rows;
+  std::span<const uint32_t> queries;
+};
+
+class Plan {
+ public:
+  Plan(const CpuContext& context, const Lists& lists, Range batch, std::span<const Cycles> methods);
+
+  const std::vector<Task>& tasks() const { return tasks_; }
+  int64_t threads() const { return threads_; }
+
+ private:
+  // A list that has both rows and queries.
+  struct Group {
+    Task task;
+    double mean_rank;  // its place among the probes of those queries
+    double cycles;
+  };
+
+  void group_by_list(const CpuContext& context, const Lists& lists, Range batch);
+  double choose_methods(std::span<const Cycles> methods);
+  void split(const Group& group, const Cycles& method, double share);
+
+  Buffer<uint32_t> queries_;  // list after list
+  std::vector<Group> groups_;
+  std::vector<Task> tasks_;
+  int64_t threads_ = 1;
+};
+
+}  // namespace torchpq::TORCHPQ_SET

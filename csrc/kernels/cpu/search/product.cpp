@@ -1,0 +1,244 @@
+#include "kernels/cpu/search/product.h"
+
+#include <optional>
+#include <vector>
+
+namespace torchpq::TORCHPQ_SET {
+namespace {
+
+constexpr Width kNarrowest = kHasDotInt8 ? Width::kInt8 : Width::kInt16;
+
+double cycles_per_product(int64_t dim, Width width) {
+  return static_cast<double>(dim * bytes_of(width)) / 64;
+}
+
+template <Width width>
+I32 dot(I32 sum, I32 query, I32 row) {
+  if constexpr (width == Width::kInt8) {
+    return dot_int8(sum, query, row);
+  } else {
+    return dot_int16(sum, query, row);
+  }
+}
+
+// What a query needs to know of a tile. Lengths are in units of the grid.
+struct TileFacts {
+  Grid grid;
+  float levels;
+  double slop;    // the most that float32 moves a vector on its way to the grid
+  double length;  // of the longest rounded row
+};
+
+// A query rounded for one tile, and the limit that this puts on the estimates of its rows.
+class RoundedQuery {
+ public:
+  explicit RoundedQuery(const VectorSearch& search)
+      : search_(search), exact_(search), bytes_(2 * search.dim + kVectorBytes) {}
+
+  const ListQuery& exact() const { return exact_; }
+
+  template <Width width>
+  QueryWords set(const Scan& scan, uint32_t query, const TileFacts& tile) {
+    exact_.set(scan, query);
+    const int64_t dim = search_.dim;
+    const bool l2 = search_.metric == Metric::kL2;
+    const Box& box = *tile.grid.box;
+    const auto centred = [&, vector = exact_.vector(), centre = box.centre.data()](int64_t i) {
+      return l2 ? load<F32>(vector + i) - load<F32>(centre + i) : load<F32>(vector + i);
+    };
+    F32 extent{};
+    for (int64_t i = 0; i < dim; i += kLanes) extent = greater(magnitude(centred(i)), extent);
+    const float scale = scale_for(reduce(extent, greater), tile.levels);
+
+    F32 errors{};
+    F32 squares{};
+    F32 rounded_squares{};
+    uint8_t* bytes = bytes_.data();
+    for (int64_t i = 0; i < dim; i += kLanes) {
+      const F32 values = centred(i) * scale;
+      const F32 rounded = round_within(values, tile.levels);
+      errors = add_term<Metric::kL2>(errors, values, rounded);
+      squares = multiply_add(values, values, squares);
+      rounded_squares = multiply_add(rounded, rounded, rounded_squares);
+      // dot_int8 takes the query unsigned; the tile's starting sums take the offset back.
+      store_rounded(bytes + i * bytes_of(width),
+                    to_int(rounded) + (width == Width::kInt8 ? 128 : 0), width);
+    }
+    scale_ = scale;
+    error_ = std::sqrt(reduce(errors, plus)) * (1 + sum_error(dim)) + tile.slop;
+    square_ = reduce(squares, plus);
+    rounded_square_ = reduce(rounded_squares, plus);
+    if (!l2) {
+      centre_score_ = score_of<Metric::kIp>(exact_.vector(), box.centre.data(), dim);
+      magnitude_ = weighted_magnitude(exact_.vector(), box.reach.data(), dim);
+    }
+
+    // An estimate is |row|^2 - 2 * query . row for l2, and -query . row for ip.
+    ratio_ = l2 ? static_cast<double>(tile.grid.scale) / scale : 1;
+    if (!(ratio_ < 0x1p60)) ratio_ = kNan;
+    const float factor = std::isnan(ratio_) ? 0 : static_cast<float>(l2 ? -2 * ratio_ : -1);
+    return {reinterpret_cast<const int32_t*>(bytes), factor};
+  }
+
+  double limit(const Leaders& leaders, const TileFacts& tile) const {
+    const double rounding = sum_error(search_.dim);
+    const double ceiling = exact_.ceiling(leaders, magnitude_);
+    const double row_error = tile.grid.error * (1 + rounding) + tile.slop;
+    const double length = ratio_ * (std::sqrt(square_) * (1 + rounding) + error_);
+    if (search_.metric == Metric::kIp) {
+      const double centred = ceiling + centre_score_ + magnitude_ * rounding;
+      return centred * scale_ * tile.grid.scale + length * row_error +
+             (error_ + length * 0x1p-22) * tile.length;
+    }
+    const double radius = std::sqrt(ceiling) * tile.grid.scale + row_error;
+    const double error = ratio_ * error_;
+    const double shrunk = ratio_ * ratio_ * (1 - rounding);
+    const double near = (radius + error) * (radius + error) - shrunk * rounded_square_;
+    const double far = radius * radius - shrunk * square_ + 2 * error * tile.length;
+    return std::min(near, far) + (tile.length + 2 * length) * tile.length * 0x1p-21;
+  }
+
+ private:
+  const VectorSearch& search_;
+  ListQuery exact_;
+  Buffer<uint8_t> bytes_;
+  double scale_ = 0;
+  double ratio_ = 0;  // the query's unit in the grid's; 1 for ip
+  // In the query's unit:
+  double error_ = 0;
+  double square_ = 0;
+  double rounded_square_ = 0;
+  // For ip, unscaled:
+  double centre_score_ = 0;
+  double magnitude_ = 0;
+};
+
+template <Width width>
+class Multiplier {
+ public:
+  Multiplier(const VectorSearch& search, const RoundablePoints& points)
+      : search_(search), rounder_(points.rounder(width)), tile_(search.dim * bytes_of(width)) {
+    for (int64_t i = 0; i < kGroupQueries; ++i) group_.emplace_back(search);
+    facts_.levels = levels_for(width, search.dim);
+    facts_.slop = facts_.levels * std::sqrt(static_cast<double>(search.dim)) * 0x1p-22;
+  }
+
+  int64_t capacity() const { return tile_.capacity(); }
+
+  void fill(Rows rows) {
+    facts_.grid = rounder_->fill(rows, tile_);
+    I32 longest{};
+    tile_.finish(std::ssize(rows), [&](int64_t vector) {
+      const I32 offset = splat(width == Width::kInt8 ? static_cast<int32_t>(0x80808080) : 0);
+      const I32* words = &tile_.at(vector, 0);
+      I32 offsets{};
+      I32 squares{};
+      for (int64_t word = 0; word < tile_.words(); ++word, words += kPanelVectors) {
+        if (width == Width::kInt8) offsets = dot<width>(offsets, offset, *words);
+        squares = dot<width>(squares, *words ^ offset, *words);
+      }
+      squares -= offsets;
+      longest = greater(squares, longest);
+      return std::pair(-offsets, search_.metric == Metric::kL2 ? to_float(squares) : F32{});
+    });
+    facts_.length = std::sqrt(static_cast<double>(reduce(longest, greater)));
+  }
+
+  // Returns how many rows were scored in vain.
+  int64_t run(const Scan& scan, Rows rows, std::span<const uint32_t> queries, Leaders& leaders) {
+    std::array<QueryWords, kGroupQueries> words;
+    for (size_t i = 0; i < queries.size(); ++i) {
+      words[i] = group_[i].template set<width>(scan, queries[i], facts_);
+    }
+    tile_.multiply<dot<width>>(std::span(words.data(), queries.size()), estimates_.data());
+    int64_t wasted = 0;
+    for (size_t i = 0; i < queries.size(); ++i) {
+      wasted += group_[i].exact().settle(rows, estimates_[i], leaders,
+                                         [&] { return group_[i].limit(leaders, facts_); });
+    }
+    return wasted;
+  }
+
+ private:
+  const VectorSearch& search_;
+  std::unique_ptr<Rounder> rounder_;
+  TileFacts facts_{};
+  std::vector<RoundedQuery> group_;
+  WordTile tile_;
+  std::array<Estimates, kGroupQueries> estimates_;
+};
+
+// Starts with the narrowest integers, and widens them for good if they rule out too little, as with
+// a few huge channels or many near ties.
+class ProductScanner final : public Scanner {
+ public:
+  ProductScanner(const VectorSearch& search, const RoundablePoints& points)
+      : search_(search), points_(points), narrow_(search, points) {}
+
+  void run(const Scan& scan, Leaders& leaders) override {
+    const int64_t capacity = wide_ ? wide_->capacity() : narrow_.capacity();
+    for_each_tile(scan, capacity, [&](Rows rows) {
+      std::span<const uint32_t> queries = scan.queries;
+      if (!wide_) queries = run_tile(narrow_, scan, rows, queries, leaders);
+      while (!queries.empty() && !rows.empty()) {
+        const size_t count = std::min<size_t>(rows.size(), wide_->capacity());
+        run_tile(*wide_, scan, rows.first(count), queries, leaders);
+        rows = rows.subspan(count);
+      }
+    });
+  }
+
+ private:
+  // Returns the queries that are left, which are none unless it has just widened.
+  template <Width width>
+  std::span<const uint32_t> run_tile(Multiplier<width>& multiplier, const Scan& scan, Rows rows,
+                                     std::span<const uint32_t> queries, Leaders& leaders) {
+    multiplier.fill(rows);
+    while (!queries.empty()) {
+      const auto group = queries.first(std::min<size_t>(queries.size(), kGroupQueries));
+      queries = queries.subspan(group.size());
+      for (const uint32_t next : queries.first(std::min<size_t>(queries.size(), kGroupQueries))) {
+        leaders.prefetch_bar(next);
+        prefetch(search_.queries + (scan.first_query + next) * search_.query_stride,
+                 std::min<int64_t>(4 * search_.dim, 512));
+      }
+      const int64_t wasted = multiplier.run(scan, rows, group, leaders);
+      if (width == Width::kInt8 && should_widen(std::ssize(group) * std::ssize(rows), wasted)) {
+        wide_.emplace(search_, points_);
+        break;
+      }
+    }
+    return queries;
+  }
+
+  // Weighs the rows scored in vain against what wider products would have cost.
+  bool should_widen(int64_t pairs, int64_t wasted) {
+    constexpr double kPatience = 2e6;
+    loss_ += static_cast<double>(wasted) * points_.cycles_per_score() -
+             static_cast<double>(pairs) * cycles_per_product(search_.dim, Width::kInt8);
+    loss_ = std::max(loss_, -4 * kPatience);
+    return loss_ > kPatience;
+  }
+
+  const VectorSearch& search_;
+  const RoundablePoints& points_;
+  double loss_ = 0;
+  Multiplier<kNarrowest> narrow_;
+  std::optional<Multiplier<Width::kInt16>> wide_;
+};
+
+}  // namespace
+
+Cycles ProductMethod::cycles() const {
+  if (search_.dim > kMaxBoundedDim) return kNever;
+  Cycles cycles = points_.rounding_cycles();
+  cycles.per_query = 300 + static_cast<double>(search_.dim);
+  cycles.per_pair = 0.3 + cycles_per_product(search_.dim, kNarrowest);
+  return cycles;
+}
+
+std::unique_ptr<Scanner> ProductMethod::scanner() const {
+  return std::make_unique<ProductScanner>(search_, points_);
+}
+
+}  // namespace torchpq::TORCHPQ_SET

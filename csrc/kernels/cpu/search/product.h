@@ -1,0 +1,23 @@
+// The method for many queries: it rounds a tile of rows to integers once, and rules rows out by an
+// integer product with each query. docs/cpu-kernels.md proves the bound.
+#pragma once
+
+#include "kernels/cpu/search/grid.h"
+
+namespace torchpq::TORCHPQ_SET {
+
+class ProductMethod final : public Method {
+ public:
+  ProductMethod(const VectorSearch& search, RoundablePoints& points)
+      : search_(search), points_(points) {}
+
+  Cycles cycles() const override;
+  void prepare(const CpuContext& context) override { points_.prepare_rounding(context); }
+  std::unique_ptr<Scanner> scanner() const override;
+
+ private:
+  const VectorSearch& search_;
+  RoundablePoints& points_;
+};
+
+}  // namespace torchpq::TORCHPQ_SET

@@ -1,0 +1,82 @@
+// The skeleton of every search: it groups queries by list, gives each list to the method that scans
+// it fastest, shares the scans among threads and writes the results.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "kernels/cpu/search/leaders.h"
+#include "kernels/cpu/threads.h"
+#include "kernels/top_k.h"
+
+namespace torchpq::TORCHPQ_SET {
+
+// Scanners take rows in tiles of at most this many.
+constexpr int64_t kTileRows = 1024;
+
+// Which rows each query searches. All values are in range.
+struct Lists {
+  const int64_t* starts;
+  const int64_t* ends;
+  int64_t count;
+  const int64_t* probes;  // (queries, nprobe), or null: every query searches list 0
+  int64_t nprobe;
+};
+
+// Some rows of one list, and some of the queries that probe it.
+struct Scan {
+  int64_t list;
+  Range rows;
+  const bool* mask;
+  int64_t first_query;                // of the batch; Leaders counts from here
+  std::span<const uint32_t> queries;  // likewise
+};
+
+// One thread's working memory for a method.
+class Scanner {
+ public:
+  virtual ~Scanner() = default;
+
+  // Offers every row that can be among a query's best, with its exact cost.
+  virtual void run(const Scan& scan, Leaders& leaders) = 0;
+};
+
+// A method's time in cycles. It decides speed only: all methods give the same bits.
+struct Cycles {
+  double once;
+  double per_row;
+  double per_query;
+  double per_pair;
+
+  double of(int64_t rows, int64_t queries) const {
+    const auto row_count = static_cast<double>(rows);
+    return row_count * per_row + static_cast<double>(queries) * (per_query + row_count * per_pair);
+  }
+};
+
+// Of a method that cannot serve a call.
+constexpr Cycles kNever{kInfinity, kInfinity, kInfinity, kInfinity};
+
+class Method {
+ public:
+  virtual ~Method() = default;
+  virtual Cycles cycles() const = 0;
+
+  // Called once, before the first scanner is made.
+  virtual void prepare(const CpuContext& /*context*/) {}
+  virtual std::unique_ptr<Scanner> scanner() const = 0;
+};
+
+// The first method must serve any call. A float key holds the ordered bits of the l2 score or of
+// the negated inner product; an integer key holds the distance.
+template <class Score>
+void search(const CpuContext& context, const TopK<Score>& top, const Lists& lists,
+            std::span<Method* const> methods, Metric metric, bool sorted = true);
+
+// The one list of a flat search. `rows` must outlive it.
+inline Lists all_rows(const int64_t& rows) {
+  static constexpr int64_t kStart = 0;
+  return {&kStart, &rows, 1, nullptr, 1};
+}
+
+}  // namespace torchpq::TORCHPQ_SET

@@ -1,0 +1,40 @@
+// Picks out of a tile the rows whose estimates leave them a chance.
+#pragma once
+
+#include "kernels/cpu/search/tile.h"
+
+namespace torchpq::TORCHPQ_SET {
+
+// What a cheap pass made of one query and each row of a tile. Lower is better.
+struct Estimates {
+  F32 least;                               // lane by lane
+  std::array<F32, kTileRows / kLanes> of;  // finite, then NaN to the end of the last vector
+
+  float at(uint32_t place) const { return of[place / kLanes][place % kLanes]; }
+};
+
+// The estimate up to which rows are worth scoring first: `limit` itself if that admits few, or
+// else one that admits a little over k.
+float first_cut(const Estimates& estimates, int64_t rows, int64_t k, float limit);
+
+// Writes the places of the estimates in (low, high] and returns how many. Needs a spare vector.
+int64_t collect(const Estimates& estimates, int64_t rows, float low, float high, uint32_t* places);
+
+// Calls settle(places) until every row with an estimate of at most limit() has been in it. Settling
+// rows lowers the limit, so the most promising go first.
+template <class Limit, class Settle>
+void sieve(const Estimates& estimates, int64_t rows, int64_t k, const Limit& limit,
+           const Settle& settle) {
+  const float first_limit = limit();
+  if (at_most(estimates.least, splat(first_limit)) == 0) return;
+  std::array<uint32_t, kTileRows + kLanes> places;
+  const auto settle_within = [&](float low, float high) {
+    settle(std::span(places.data(), collect(estimates, rows, low, high, places.data())));
+  };
+  const float cut = first_cut(estimates, rows, k, first_limit);
+  settle_within(-kInfinity, cut);
+  if (cut == first_limit) return;
+  if (const float last_limit = limit(); last_limit > cut) settle_within(cut, last_limit);
+}
+
+}  // namespace torchpq::TORCHPQ_SET

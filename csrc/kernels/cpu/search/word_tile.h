@@ -1,0 +1,109 @@
+// A tile of rows made of 4-byte words, one row to a lane, and its product with a few queries.
+#pragma once
+
+#include "kernels/cpu/search/sieve.h"
+
+namespace torchpq::TORCHPQ_SET {
+
+// The product keeps kGroupQueries by kPanelVectors sums in registers.
+constexpr int64_t kPanelVectors = kRegisters / 8;
+constexpr int64_t kPanelRows = kPanelVectors * kLanes;
+constexpr int64_t kGroupQueries = kRegisters == 32 ? 6 : 4;
+
+// A query as the product takes it.
+struct QueryWords {
+  const int32_t* words;
+  float scale;
+};
+
+class WordTile {
+ public:
+  explicit WordTile(int64_t row_bytes)
+      : words_(ceil_div<int64_t>(row_bytes, 4)),
+        stored_words_(round_up<int64_t>(words_, 4)),
+        capacity_(tile_rows_for(row_bytes)),
+        data_(capacity_ / kLanes * stored_words_) {}
+
+  int64_t words() const { return words_; }
+  int64_t capacity() const { return capacity_; }
+
+  // One word of the kLanes rows from row `vector * kLanes` on.
+  I32& at(int64_t vector, int64_t word) const {
+    return data_[(vector / kPanelVectors * stored_words_ + word) * kPanelVectors +
+                 vector % kPanelVectors];
+  }
+
+  // Takes kBlockRows rows, `stride` bytes apart and readable in whole 16-byte parts.
+  void set_block(int64_t first_row, const uint8_t* rows, int64_t stride) {
+    for (int64_t row = 0; row < kBlockRows; row += kLanes) {
+      transpose_words(rows + row * stride, stride, words_, &at((first_row + row) / kLanes, 0),
+                      kPanelVectors);
+    }
+  }
+
+  // Declares how many rows are set. terms_of(vector) gives their `start` and `bias` in multiply().
+  template <class TermsOf>
+  void finish(int64_t rows, const TermsOf& terms_of) {
+    panels_ = ceil_div(rows, kPanelRows);
+    for (int64_t vector = 0; vector < panels_ * kPanelVectors; ++vector) {
+      const auto [start, bias] = terms_of(vector);
+      const auto real =
+          lane_numbers() + static_cast<uint32_t>(vector * kLanes) < static_cast<uint32_t>(rows);
+      starts_[vector] = start;
+      biases_[vector] = real ? bias : splat(kNan);
+    }
+  }
+
+  // Sets each estimate to bias + scale * sum, where the sum runs from `start` through
+  // sum = step(sum, query's word, row's word).
+  template <auto step, int64_t count = kGroupQueries>
+  void multiply(std::span<const QueryWords> queries, Estimates* estimates) const {
+    if (std::ssize(queries) == count) {
+      multiply_group<step, count>(queries.data(), estimates);
+    } else if constexpr (count > 1) {
+      multiply<step, count - 1>(queries, estimates);
+    }
+  }
+
+ private:
+  template <auto step, int64_t count>
+  [[gnu::flatten, gnu::noinline]] void multiply_group(const QueryWords* queries,
+                                                      Estimates* estimates) const {
+    unrolled<count>([&](auto q) { estimates[q].least = splat(kInfinity); });
+    for (int64_t first = 0; first < panels_ * kPanelVectors; first += kPanelVectors) {
+      I32 sums[count][kPanelVectors];
+      unrolled<count>([&](auto q) {
+        unrolled<kPanelVectors>([&](auto v) { sums[q][v] = starts_[first + v]; });
+      });
+      const I32* panel = &data_[first * stored_words_];
+      int64_t word = 0;
+      do {
+        unrolled<count>([&](auto q) {
+          const I32 query = splat(queries[q].words[word]);
+          unrolled<kPanelVectors>([&](auto v) { sums[q][v] = step(sums[q][v], query, panel[v]); });
+        });
+        panel += kPanelVectors;
+      } while (++word < words_);
+      unrolled<count>([&](auto q) {
+        const F32 scale = splat(queries[q].scale);
+        F32 least = estimates[q].least;
+        unrolled<kPanelVectors>([&](auto v) {
+          const F32 estimate = multiply_add(to_float(sums[q][v]), scale, biases_[first + v]);
+          estimates[q].of[first + v] = estimate;
+          least = lesser(estimate, least);
+        });
+        estimates[q].least = least;
+      });
+    }
+  }
+
+  int64_t words_;
+  int64_t stored_words_;
+  int64_t capacity_;
+  int64_t panels_ = 0;
+  Buffer<I32> data_;  // (panels, stored words, kPanelVectors)
+  std::array<I32, kTileRows / kLanes> starts_;
+  std::array<F32, kTileRows / kLanes> biases_;
+};
+
+}  // namespace torchpq::TORCHPQ_SET
