@@ -9,7 +9,14 @@ import torch
 from torch.nn.functional import normalize
 
 import reference
-from torchpq.nn import HammingIndex, IVFPQIndex, PQIndex
+from torchpq.nn import (
+    HammingIndex,
+    IVFPQIndex,
+    PQEmbedding,
+    PQIndex,
+    ProductQuantizer,
+    ShortlistLinear,
+)
 
 DIM = 12
 MAKERS = {
@@ -24,6 +31,8 @@ MAKERS = {
     "hamming-rotate-refine": lambda: HammingIndex(DIM, hash_bits=40, refine=3),
 }
 QUANTIZED = [name for name in MAKERS if "hamming" not in name]
+LAYERS = ["quantizer", "embedding", "shortlist"]
+every_module = pytest.mark.parametrize("kind", [*MAKERS, *LAYERS])
 every_kind = pytest.mark.parametrize("kind", MAKERS)
 quantized_kinds = pytest.mark.parametrize("kind", QUANTIZED)
 main_kinds = pytest.mark.parametrize("kind", ["flat", "ivf-rotate-refine", "ivf-ip", "hamming"])
@@ -50,6 +59,20 @@ def filled(kind, device="cpu"):
     for rows in torch.arange(300).split([200, 40, 30, 30]):
         index.add(x[rows], ids[rows])
     return index
+
+
+def module_and_input(kind, device="cpu", batch=5):
+    """A working module of any kind in MAKERS or LAYERS, and something to call it on."""
+    x = vectors(batch, 2, device)
+    if kind in MAKERS:
+        return filled(kind, device), x
+    if kind == "quantizer":
+        return ProductQuantizer(DIM, 4, 4, rotate=True).to(device).fit(vectors(100, 0)), x
+    if kind == "embedding":
+        table = torch.nn.Embedding.from_pretrained(vectors(40, 0, device), False, padding_idx=1)
+        return PQEmbedding.from_embedding(table, 4, 3), torch.arange(batch, device=device)
+    linear = torch.nn.Linear(DIM, 40, device=device)
+    return ShortlistLinear.from_linear(linear, hash_bits=32, k=6), x
 
 
 def four_corners(device, rows=((0, 0), (0, 10), (10, 0), (10, 10)), **settings):

@@ -52,7 +52,14 @@ def assert_all_or_nothing(index, change, stride=1):
             return
 
 
+def remove_then_add(index):
+    with index._editing():
+        index.remove([0, 3])
+        index.add(vectors(2, 5))
+
+
 CHANGES = {
+    "two in one": remove_then_add,
     "add a few": lambda index: index.add(vectors(3, 5)),
     "overflow a list": lambda index: index.add(vectors(1, 5).expand(25, -1)),
     "replace and grow": lambda index: index.add(vectors(400, 5), torch.arange(400), True),

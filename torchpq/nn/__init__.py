@@ -6,6 +6,7 @@ from torchpq.nn._loading import from_state_dict
 from torchpq.nn._pq_embedding import PQEmbedding
 from torchpq.nn._pq_index import PQIndex
 from torchpq.nn._product_quantizer import ProductQuantizer
+from torchpq.nn._shortlist_linear import ShortlistLinear
 
 __all__ = [
     "HammingIndex",
@@ -13,5 +14,6 @@ __all__ = [
     "PQEmbedding",
     "PQIndex",
     "ProductQuantizer",
+    "ShortlistLinear",
     "from_state_dict",
 ]

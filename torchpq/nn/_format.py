@@ -10,12 +10,12 @@ VERSION = 1
 
 # How each constructor argument is stored. Text is UTF-8 bytes, and None is -1.
 SETTINGS = {
-    "bias": torch.bool,
     "bits": torch.int64,
     "commitment": torch.float64,
     "dim": torch.int64,
     "embedding_dim": torch.int64,
     "fitted": torch.bool,
+    "has_bias": torch.bool,
     "hash_bits": torch.int64,
     "in_features": torch.int64,
     "k": torch.int64,

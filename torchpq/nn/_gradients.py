@@ -19,7 +19,7 @@ def decoded(codes: Tensor, codebook: Tensor, bits: int) -> Tensor:
     return looked_up(codebook, torch.ops.torchpq.unpack_codes(codes, codebook.size(0), bits))
 
 
-def _attached(
+def attached(
     scores: Tensor,
     rows: Tensor,
     queries: Tensor,
@@ -28,6 +28,7 @@ def _attached(
     rotation: Tensor | None,
     centroids: Tensor | None,
 ) -> Tensor:
+    """``scores`` with the gradient of ``queries`` against the winners' ``centroids + vectors``."""
     is_live = (rows >= 0) & scores.isfinite()
     # A NaN query has only empty slots, but zero times NaN would still reach the codebook.
     queries = torch.where(is_live.any(-1, keepdim=True), queries.float(), 0.0)
@@ -45,7 +46,7 @@ def through_vectors(
     """Refined ``scores``, differentiable in the queries."""
     if not (torch.is_grad_enabled() and queries.requires_grad):
         return scores.detach()
-    return _attached(scores, rows, queries, vectors[rows], metric, None, None)
+    return attached(scores, rows, queries, vectors[rows], metric, None, None)
 
 
 @torch.jit.script_if_tracing
@@ -68,4 +69,4 @@ def through_codes(
     if centroids is not None:
         centroids = centroids[lists_of(rows, list_starts, list_ends)]
     vectors = decoded(codes[rows], codebook, bits)
-    return _attached(scores, rows, queries, vectors, metric, rotation, centroids)
+    return attached(scores, rows, queries, vectors, metric, rotation, centroids)

@@ -53,7 +53,9 @@ class HammingIndex(Index):
         """
         self._check_empty()
         x = as_array("x", x)
-        if str(x.dtype).endswith("uint8") and x.shape[-1:] == self._codes.shape[1:]:
+        dtype = str(x.dtype).removeprefix("torch.")
+        if dtype in ("uint8", "int8") and x.shape[-1:] == self._codes.shape[1:]:
+            self._check_input("x", list(x.shape), dtype)
             return self
         rows = training_rows(x, self.dim, 1, "for a mean")
         total = torch.zeros_like(self.center, dtype=torch.float64)

@@ -1,5 +1,6 @@
 """The behaviour that all indexes share. A subclass says how to encode and how to scan."""
 
+import operator
 from typing import Any
 
 import torch
@@ -113,7 +114,9 @@ class Index(Storage):
     def _checked_exclude(self, exclude: Tensor, queries: Tensor) -> Tensor:
         ids = as_ids("exclude", exclude, self._ids.device)
         fits = 1 <= ids.dim() <= queries.dim()
-        if fits and not torch.jit.is_tracing():
+        if not torch.jit.is_scripting() and fits and torch.jit.is_tracing():
+            return _no_wider_than_traced(ids, operator.index(ids.size(-1)))
+        if fits:
             for back in range(2, ids.dim() + 1):
                 fits = fits and (ids.size(-back) == queries.size(-back) or ids.size(-back) == 1)
         if not fits:
@@ -267,11 +270,26 @@ class Index(Storage):
                 "call reset() first"
             )
 
+    def _keeps_dtype(self, name: str) -> bool:
+        learned = ("center", "centroids", "codebook", "rotation")
+        return name in learned or name in self._non_persistent_buffers_set
+
     def _is_adjustable(self, name: str, value: Any) -> bool:
         return name == "refine" and self.refine > 0 and checked_int(name, value, 0) > 0
 
     def _status(self) -> list[str]:
         return [f"ntotal={self.ntotal}", *super()._status()]
+
+
+@torch.jit.script_if_tracing
+def _no_wider_than_traced(exclude: Tensor, width: int) -> Tensor:
+    """A trace fixes how many spare results are searched for, and so would silently run short."""
+    if exclude.size(-1) > width:
+        raise ValueError(
+            f"exclude has {exclude.size(-1)} columns but was traced with {width}; trace with the "
+            "most that you need, or script the module"
+        )
+    return exclude
 
 
 def _byte_kind(x: Tensor) -> str:

@@ -12,10 +12,11 @@ from torchpq.nn._module import Module
 from torchpq.nn._pq_embedding import PQEmbedding
 from torchpq.nn._pq_index import PQIndex
 from torchpq.nn._product_quantizer import ProductQuantizer
+from torchpq.nn._shortlist_linear import ShortlistLinear
 
 _KINDS: dict[str, type[Module]] = {
     kind.__name__: kind
-    for kind in (HammingIndex, IVFPQIndex, PQEmbedding, PQIndex, ProductQuantizer)
+    for kind in (HammingIndex, IVFPQIndex, PQEmbedding, PQIndex, ProductQuantizer, ShortlistLinear)
 }
 
 

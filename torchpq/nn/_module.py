@@ -45,7 +45,7 @@ class Module(nn.Module):
 
     def _keeps_dtype(self, name: str) -> bool:
         """Whether casting the module leaves this parameter or buffer as it is."""
-        return True
+        return False
 
     def _contents(self) -> dict[str, Tensor]:
         """State beyond the settings, the parameters and the persistent buffers."""
@@ -164,7 +164,7 @@ class Module(nn.Module):
         """The attributes that ``state`` sets, apart from the learned tensors. Changes nothing."""
         kind = self._kind().__name__
         if (saved_kind := state.kind()) != kind:
-            raise StateError(f"it is the state of a {saved_kind}, not of a {kind}")
+            raise StateError(f"its kind is {saved_kind}, not {kind}")
         attributes: dict[str, Any] = {"_fitted": state.setting("fitted")}
         for name, own in self._settings().items():
             saved = state.setting(name)

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import mse_loss
 
 from torchpq._inputs import as_floats, as_tensor, check_device, check_width
 from torchpq._kmeans import looked_up
@@ -63,9 +62,8 @@ class ProductQuantizer(Module):
         indices = torch.ops.torchpq.unpack_codes(self.encode(x), self.m, self.bits)
         nearest = unrotated(looked_up(self.codebook.float(), indices), self.rotation)
         exact = x.float()
-        loss = mse_loss(nearest, exact.detach()) + self.commitment * mse_loss(
-            exact, nearest.detach()
-        )
+        codebook_loss = (nearest - exact.detach()).square().mean()
+        loss = codebook_loss + self.commitment * (exact - nearest.detach()).square().mean()
         quantized = nearest.detach() + (exact - exact.detach())
         return quantized.to(x.dtype) if x.is_floating_point() else quantized, indices, loss
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchpq._inputs import Array, as_floats, as_ids, check_width, finite_floats
 from torchpq._kmeans import seeded
 from torchpq.nn import _fitting
+from torchpq.nn._format import StateError, StateReader
 from torchpq.nn._geometry import rotated, unit, unrotated
 from torchpq.nn._gradients import decoded, through_codes
 from torchpq.nn._index import Index
@@ -95,6 +96,12 @@ class QuantizedIndex(Index):
         if self.centroids is not None:
             vectors = self.centroids[lists_of(rows, self._list_starts, self._list_ends)] + vectors
         return unrotated(vectors, self.rotation).masked_fill((rows < 0).unsqueeze(-1), 0.0)
+
+    def _read_contents(self, state: StateReader, device: torch.device) -> dict[str, Any]:
+        attributes = super()._read_contents(state, device)
+        if attributes["ntotal"] > 0 and not state.setting("fitted"):
+            raise StateError(f"it holds {attributes['ntotal']} rows but is not fitted")
+        return attributes
 
     def _check_input(self, name: str, shape: list[int], dtype: str) -> None:
         if not self._fitted:

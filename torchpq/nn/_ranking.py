@@ -1,4 +1,4 @@
-"""What happens to search results after the kernel: exclusion and exact re-ranking."""
+"""What happens to search results after the kernel: exclusion and exact rescoring."""
 
 import torch
 from torch import Tensor
@@ -28,15 +28,23 @@ def without(
     return _taken(scores, rows, order, is_barred, metric)
 
 
-def _stored_scores(queries: Tensor, vectors: Tensor, rows: Tensor, metric: str) -> Tensor:
+def _gathered_scores(queries: Tensor, vectors: Tensor, rows: Tensor, metric: str) -> Tensor:
+    gathered = torch.nn.functional.embedding(rows, vectors)
+    if metric == "linear":  # in the precision that nn.Linear would use
+        return (queries.unsqueeze(-2) @ gathered.mT).squeeze(-2)
+    return pair_scores(queries, gathered, metric)
+
+
+def row_scores(queries: Tensor, vectors: Tensor, rows: Tensor, metric: str) -> Tensor:
     """Each query against its own ``rows`` of ``vectors``, in pieces that bound the memory."""
-    # A recording must not depend on the batch size, and a compiler fuses the gather anyway.
-    if torch.jit.is_tracing() or torch.compiler.is_compiling() or rows.numel() == 0:
-        return pair_scores(queries, vectors[rows], metric)
+    # A recorded graph must not depend on the batch size.
+    is_recorded = torch.jit.is_tracing() or torch.compiler.is_compiling()
+    if is_recorded or rows.numel() <= chunk_rows(vectors.size(1), rows.device):
+        return _gathered_scores(queries, vectors, rows, metric)
     flat_queries, flat_rows = queries.reshape(-1, queries.size(-1)), rows.reshape(-1, rows.size(-1))
     step = chunk_rows(rows.size(-1) * vectors.size(1), rows.device)
     parts = [
-        pair_scores(flat_queries[at : at + step], vectors[flat_rows[at : at + step]], metric)
+        _gathered_scores(flat_queries[at : at + step], vectors, flat_rows[at : at + step], metric)
         for at in range(0, flat_rows.size(0), step)
     ]
     return torch.cat(parts).view(rows.shape)
@@ -47,7 +55,7 @@ def reranked(
 ) -> tuple[Tensor, Tensor]:
     """The best ``k`` of the candidate ``rows`` by ``vectors``, by the search ops' rules."""
     rows = rows.sort().values  # ties go to the lowest row
-    scores = _stored_scores(queries.detach(), vectors, rows, metric)
+    scores = row_scores(queries.detach(), vectors, rows.clamp_min(0), metric)
     is_empty = (rows < 0) | scores.isnan()
     # NaN sorts last, behind even a real row that scores infinity.
     keys = (scores if metric == "l2" else -scores).masked_fill(is_empty, float("nan"))

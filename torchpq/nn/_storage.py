@@ -97,18 +97,28 @@ class Storage(Module):
         if is_captured:  # a CUDA graph does not keep its inputs alive
             _captured[self] = list(self.buffers())
 
+    # A strict export must run it, not trace it. This is all that torch.compiler's
+    # assume_constant_result does, apart from seconds of imports.
+    _note_recording._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
     @contextmanager
     def _editing(self) -> Iterator[None]:
-        """A transaction that also undoes writes to the columns."""
+        """A transaction that also undoes writes to the columns. It may be nested."""
         if self in _recorded:
             self._is_shared = True
             _recorded.discard(self)
+        outer = _undo_logs.get(self)
         with self._transaction() as undo:
-            _undo_logs[self] = undo, self._columns()
             try:
+                _undo_logs[self] = undo, self._columns()
                 yield
             finally:
-                del _undo_logs[self]
+                if outer is None:
+                    _undo_logs.pop(self, None)
+                else:
+                    _undo_logs[self] = outer
+            if outer is not None:
+                outer[0].extend(undo)
 
     def _log_rows(self, rows: Tensor) -> None:
         undo, originals = _undo_logs[self]
@@ -159,7 +169,7 @@ class Storage(Module):
         if not torch.compiler.is_compiling() and self._largest_id < 8 * self.ntotal:
             absent = self._largest_id + 1
             table = torch.zeros(absent + 2, dtype=torch.bool, device=ids.device)
-            table.index_fill_(0, ids.clamp_max(absent).masked_fill(ids < 0, absent), True)
+            table.index_fill_(0, ids.clamp_max(absent).masked_fill(ids < 0, absent), 1)
             return table[self._ids]
         return is_among(self._ids, ids) & (self._ids >= 0)
 

@@ -1,0 +1,142 @@
+"""An output layer that computes only the logits worth computing, after Marian's LSH shortlist."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from torchpq._inputs import check_device, check_width, checked_int, chunk_rows
+from torchpq._kmeans import seeded
+from torchpq.nn._fitting import random_rotation
+from torchpq.nn._module import Module
+from torchpq.nn._ranking import row_scores
+
+# Hidden states are huge along directions in which all rows of the weight agree. Those decide no
+# ranking, yet would decide every sign. So each principal direction of the rows is scaled up in the
+# rows and down in the queries, by its variance to this power; inner products stay as they were.
+# 1/2 would whiten the rows. On GPT-2 and SmolLM2, 0.3 to 0.4 finds the best row most often.
+_WHITENING = 0.375
+# A bias this far below the largest masks its row, and further depth must not drown the weights.
+_BIAS_RANGE = 30.0
+
+
+class ShortlistLinear(Module):
+    """Stands in for an output ``nn.Linear``: exact logits for ``k`` rows and ``-inf`` elsewhere.
+
+    The rows are those whose hashes are nearest to the input's. Make one with :meth:`from_linear`.
+    The constructor gives an empty one to load a state into.
+    """
+
+    if TYPE_CHECKING:
+        weight: Tensor
+        bias: Tensor | None
+        codes: Tensor
+        projection: Tensor
+        offset: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        has_bias: bool = True,
+        *,
+        hash_bits: int = 1024,
+        k: int = 100,
+    ) -> None:
+        super().__init__()
+        self.in_features = checked_int("in_features", in_features, 1)
+        self.out_features = checked_int("out_features", out_features, 1)
+        self.has_bias, self.k = bool(has_bias), k
+        self.hash_bits = checked_int("hash_bits", hash_bits, 1)
+        self.weight = nn.Parameter(torch.zeros(out_features, in_features))
+        self.register_parameter(
+            "bias", nn.Parameter(torch.zeros(out_features)) if has_bias else None
+        )
+        codes = torch.zeros(out_features, (hash_bits + 7) // 8, dtype=torch.uint8)
+        self.register_buffer("codes", codes)
+        self.register_buffer("projection", torch.zeros(hash_bits, in_features, dtype=torch.float32))
+        self.register_buffer("offset", torch.zeros(hash_bits, dtype=torch.float32))
+
+    @classmethod
+    def from_linear(
+        cls, linear: nn.Linear, *, hash_bits: int = 1024, k: int = 100, seed: int = 0
+    ) -> "ShortlistLinear":
+        """Hashes the rows of ``linear``. Its parameters are shared, so tied weights stay tied."""
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
+        has_bias = linear.bias is not None
+        with torch.device("meta"):
+            module = cls(
+                linear.in_features, linear.out_features, has_bias, hash_bits=hash_bits, k=k
+            )
+        module.weight, module.bias = linear.weight, linear.bias
+        return module.rehash(seed=seed).train(linear.training)
+
+    def rehash(self, *, seed: int = 0) -> "ShortlistLinear":
+        """Hashes the rows again. Call it once training has changed the weights."""
+        device = self.weight.device
+        with self._transaction(), torch.autocast(device.type, enabled=False):
+            bias = self.weight.new_zeros(self.out_features) if self.bias is None else self.bias
+            bias = bias.clamp_min(bias.max() - _BIAS_RANGE)
+            step = chunk_rows(max(self.in_features, self.hash_bits), device)
+            pieces = list(zip(self.weight.split(step), bias.split(step), strict=True))
+            mean = sum(_joined(*piece).sum(0) for piece in pieces) / self.out_features
+            scatter = torch.zeros(self.in_features + 1, self.in_features + 1).to(device).double()
+            for piece in pieces:
+                rows = _joined(*piece) - mean
+                scatter.addmm_(rows.T, rows)
+            for_rows, for_queries = (
+                side.to(device) for side in _projections(scatter.cpu(), self.hash_bits, seed)
+            )
+            hashes = [
+                torch.ops.torchpq.lsh_encode((_joined(*piece) - mean).float() @ for_rows.T)
+                for piece in pieces
+            ]
+            self.codes = torch.cat(hashes)
+            self.projection, self.offset = for_queries[:, :-1].clone(), for_queries[:, -1].clone()
+            self._fitted = True
+        return self
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Logits ``[..., out_features]``, which are ``-inf`` outside each input's shortlist."""
+        logits, ids = self.shortlist(input)
+        shape = list(input.shape[:-1]) + [self.out_features]  # noqa: RUF005
+        return logits.new_full(shape, float("-inf")).scatter_(-1, ids, logits)
+
+    @torch.jit.export
+    def shortlist(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits and the ascending row numbers of the shortlist, ``[..., min(k, rows)]``."""
+        if not self._fitted:
+            raise RuntimeError("this layer is not hashed; use from_linear or load a state dict")
+        if not torch.jit.is_tracing():  # a trace would warn about each size that is compared
+            check_width("the input", list(h.shape), self.in_features)
+            check_device("the input", h, self.codes.device)
+        projected = nn.functional.linear(h.detach().float(), self.projection, self.offset)
+        _, ids = torch.ops.torchpq.hamming_topk(
+            torch.ops.torchpq.lsh_encode(projected),
+            self.codes,
+            min(self.k, self.out_features),
+            False,
+        )
+        logits = row_scores(h, self.weight, ids, "linear")
+        if self.bias is not None:
+            logits = logits + self.bias[ids].to(logits.dtype)
+        return logits, ids
+
+    def _keeps_dtype(self, name: str) -> bool:
+        return name in ("codes", "projection", "offset")
+
+
+def _joined(weight: Tensor, bias: Tensor) -> Tensor:
+    """Float64 rows that end in their bias, for inputs that end in a 1."""
+    return torch.cat([weight.double(), bias.double()[:, None]], 1)
+
+
+def _projections(scatter: Tensor, hash_bits: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Float32 ``[hash_bits, width]`` for the centred rows, and its dual for the queries."""
+    if not bool(scatter.isfinite().all()):
+        raise ValueError("the layer's weight and bias must be finite, apart from biases of -inf")
+    variances, directions = torch.linalg.eigh(scatter)
+    scales = (variances / variances.max().clamp_min(1e-300)).clamp_min(1e-10) ** _WHITENING
+    rotation = random_rotation(hash_bits, len(scatter), seeded(seed), scatter.device).double()
+    return (rotation / scales @ directions.T).float(), (rotation * scales @ directions.T).float()
