@@ -80,6 +80,6 @@ $(VENV)/has-%: Makefile | $(VENV)/pyvenv.cfg
 # --system-site-packages would miss the packages of a $(PYTHON) that is itself in a virtual environment.
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv --without-pip $(VENV)
-	$(PYTHON) -c "import site; print(f'import site; list(map(site.addsitedir, {site.getsitepackages()}))')" \
+	$(PYTHON) -c "import sys; print('import site', *(f'site.addsitedir({p!r})' for p in sys.path if p.endswith('-packages')), sep='; ')" \
 		> $$(echo $(VENV)/lib/python*/site-packages)/inherited.pth
 	$(RUN) -m pip --version >/dev/null 2>&1 || $(RUN) -m ensurepip

@@ -1,0 +1,41 @@
+"""The package installs outside the checkout, and the README's first example runs there.
+
+Builds are unoptimised and leave out CUDA to save time, and reuse this environment's torch.
+"""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from manual import ROOT, python_blocks
+
+pytestmark = pytest.mark.slow
+PIP_FLAGS = ["-q", "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
+
+
+def python(*arguments, cwd, **environment):
+    environment = os.environ | {"TORCHPQ_CUDA": "0", "CXXFLAGS": "-O0"} | environment
+    subprocess.run([sys.executable, *arguments], cwd=cwd, env=environment, check=True)
+
+
+def install_and_run(source, folder):
+    site = folder / "site"
+    python("-m", "pip", "install", *PIP_FLAGS, "--target", site, source, cwd=folder)
+    assert (site / "torchpq" / "py.typed").exists()
+    assert [*site.glob("torchpq_ops-*.dist-info/licenses/LICENSE")]
+    assert sorted(path.name[:8] for path in site.iterdir()) == ["torchpq", "torchpq_"]
+    is_that_copy = f"import torchpq; assert torchpq.library_path().is_relative_to({str(site)!r})\n"
+    script = is_that_copy + python_blocks(ROOT / "README.md")[0]
+    python("-c", script, cwd=folder, PYTHONPATH=str(site))
+
+
+def test_from_a_wheel_built_from_the_sdist(tmp_path):
+    python("-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT, cwd=tmp_path)
+    install_and_run(*tmp_path.glob("*.whl"), tmp_path)
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_from_git(tmp_path):
+    install_and_run(f"git+{ROOT.as_uri()}", tmp_path)
