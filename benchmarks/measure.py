@@ -3,6 +3,7 @@
 import re
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 
@@ -76,23 +77,30 @@ def peak_memory(call: Call, device: str) -> int:
 
 
 def kernel_times(call: Call, device: str) -> list[tuple[str, int, float]]:
-    """Name, count and total seconds of the GPU kernels (or CPU ops) of one call, slowest first."""
+    """Name, count and seconds of the GPU kernels (or CPU ops) of one call.
+
+    A few come launch by launch, and many summed by name, slowest first.
+    """
     on_gpu = device == "cuda"
-    with profile(
-        activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]
-    ) as profiler:
+    activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
+    with profile(activities=[activity]) as profiler:
         call()
         synchronize(device)
-    kernels = [
+    launches = [
         (
-            re.sub(r"void |\(anonymous namespace\)::|\w+::|\(.*\)$", "", event.key),
-            event.count,
-            (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e6,
+            re.sub(r"void |\(anonymous namespace\)::|\w+::|\(.*\)$", "", event.name),
+            (event.time_range.elapsed_us() if on_gpu else event.self_cpu_time_total) / 1e6,
         )
-        for event in profiler.key_averages()
+        for event in sorted(profiler.events(), key=lambda event: event.time_range.start)
         if not on_gpu or event.device_type == DeviceType.CUDA
     ]
-    return sorted(kernels, key=lambda kernel: -kernel[2])
+    if len(launches) <= 25:
+        return [(name, 1, seconds) for name, seconds in launches]
+    by_name = defaultdict(list)
+    for name, seconds in launches:
+        by_name[name].append(seconds)
+    totals = [(name, len(times), sum(times)) for name, times in by_name.items()]
+    return sorted(totals, key=lambda total: -total[2])
 
 
 @cache
@@ -102,8 +110,9 @@ def ceilings(device: str) -> dict[str, float]:
     source = torch.ones(2**28 if on_gpu else 2**26, device=device)
     target, size = torch.empty_like(source), 8192 if on_gpu else 1024
     matrix = torch.randn(size, size, dtype=torch.half if on_gpu else torch.float, device=device)
+    # In a CUDA graph a copy would become a memcpy node, which is slower than a kernel.
     clock = graph_time if on_gpu else wall_time
     return {
-        "bytes": 2 * source.nbytes / clock(lambda: target.copy_(source), device),
+        "bytes": 2 * source.nbytes / clock(lambda: torch.neg(source, out=target), device),
         "flops": 2 * size**3 / wall_time(lambda: matrix @ matrix, device),
     } | ({"bit_pairs": RECORDED_BIT_PAIRS_PER_SECOND} if on_gpu else {})

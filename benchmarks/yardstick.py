@@ -60,7 +60,5 @@ def print_row(name: str, result: dict[str, Any]) -> None:
         f"{cell('share', '.1%', 7)} {result['peak_bytes'] / 2**20:6.0f}  {result['verdict']:8} "
         + ", ".join(filter(None, [*remarks, result["note"]]))
     )
-    total = sum(seconds for _, _, seconds in result["kernels"])
-    for kernel, count, seconds in result["kernels"]:
-        if seconds >= total / 100:
-            print(f"{seconds * 1e6:12.1f} us {count:4}x {kernel[:64]}")
+    for kernel, count, seconds in result["kernels"][:25]:
+        print(f"{seconds * 1e6:12.1f} us {count:4}x {kernel[:64]}")

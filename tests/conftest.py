@@ -34,6 +34,12 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a build with CUDA")
 
 
+def pytest_runtest_teardown(item):
+    """Leaves room for other processes on the GPU. Small caches stay, as refilling them is slow."""
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

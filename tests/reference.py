@@ -10,7 +10,7 @@ INT32_MAX = 2**31 - 1
 
 def pieces(x, cost_per_row):
     """Splits x so that a temporary of `cost_per_row` elements for each row stays small."""
-    budget = 2**26 if x.is_cuda else 2**19
+    budget = 2**26 if x.is_cuda else 2**20
     return x.split(max(1, budget // max(1, cost_per_row)))
 
 
@@ -152,7 +152,9 @@ def ivfpq_search(
 
 
 def hamming_topk(queries, codes, k, sorted=True, mask=None):
-    distances, rows = top_k(hamming_distances(queries, codes), k, mask=mask)
+    parts = pieces(queries, 2 * len(codes))
+    found = [top_k(hamming_distances(part, codes), k, mask=mask) for part in parts]
+    distances, rows = (torch.cat(halves) for halves in zip(*found, strict=True))
     distances = distances.clamp(max=INT32_MAX).int()
     if sorted:
         return distances, rows

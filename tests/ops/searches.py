@@ -102,3 +102,11 @@ def check_search(op, case, metric, device):
     __tracebackhide__ = True
     arguments, scores, slack = _problem(op, case, metric, device)
     assert_top_k(getattr(torch.ops.torchpq, op)(*arguments), scores, slack, case.k, metric)
+
+
+def assert_queries(op, arguments, found, chosen):
+    """Checks only the `chosen` queries, where all their scores at once would fill the memory."""
+    __tracebackhide__ = True
+    batched = 2 if op == "ivfpq_search" else 1
+    some = [x[chosen] for x in arguments[:batched]] + arguments[batched:]
+    assert_top_k([x[chosen] for x in found], *scores_and_slack(op, some), *arguments[-3:-1])

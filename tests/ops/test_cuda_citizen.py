@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import reference
-from ops.checks import assert_top_k, assert_within
+from ops.checks import assert_within
 from ops.inputs import random_bytes
 from ops.samples import call, every_op, every_size, sample, tensors_in
-from ops.searches import Search, scores_and_slack, search_arguments
+from ops.searches import Search, assert_queries, search_arguments
 from torchpq import _C
 
 pytestmark = pytest.mark.cuda
@@ -95,11 +95,8 @@ def call_within_scratch_limit(op, *arguments):
 @pytest.mark.parametrize("op", ["knn", "pq_search", "ivfpq_search"])
 def test_search_scratch_is_tiled(op, case):
     arguments = search_arguments(op, case, "l2", "cuda")
-    scores, rows = call_within_scratch_limit(op, *arguments)
-    some = torch.linspace(0, case.q - 1, 50, device="cuda").long()
-    per_query = 2 if op == "ivfpq_search" else 1
-    arguments[:per_query] = [x[some] for x in arguments[:per_query]]
-    assert_top_k((scores[some], rows[some]), *scores_and_slack(op, arguments), case.k, "l2")
+    found = call_within_scratch_limit(op, *arguments)
+    assert_queries(op, arguments, found, torch.linspace(0, case.q - 1, 50, device="cuda").long())
 
 
 @pytest.mark.parametrize(("q", "n", "k"), [(40_000, 300_000, 10), (10_000, 30_000, 10_000)])

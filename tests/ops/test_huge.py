@@ -10,12 +10,6 @@ ops = torch.ops.torchpq
 PAST = 2**31 + 2**16
 
 
-@pytest.fixture(autouse=True)
-def release_gpu_memory():
-    yield
-    torch.cuda.empty_cache()
-
-
 def zeros_then_one(width, dtype, device):
     x = torch.zeros(PAST // width, width, dtype=dtype, device=device)
     x[-1, -1] = 1

@@ -11,7 +11,7 @@ import torch
 import reference
 from ops.checks import assert_within
 from ops.inputs import KINDS, both_metrics, cases
-from ops.searches import Search, check_search, search_arguments
+from ops.searches import Search, assert_queries, check_search, search_arguments
 
 SEARCHES = ["knn", "pq_search", "ivfpq_search"]
 every_search = pytest.mark.parametrize("op", SEARCHES)
@@ -154,7 +154,10 @@ LARGE = Search(q=300, n=60_000, m=16, dsub=4, lists=64, nprobe=16)
 )
 @every_search
 def test_large(op, case, metric):
-    check_search(op, case, metric, "cuda")
+    arguments = search_arguments(op, case, metric, "cuda")
+    found = getattr(torch.ops.torchpq, op)(*arguments)
+    for chosen in torch.arange(case.q, device="cuda").split(2**25 // case.n):
+        assert_queries(op, arguments, found, chosen)
 
 
 @both_metrics
