@@ -1,6 +1,6 @@
 """Compressed vector search as PyTorch ops and layers."""
 
-from torchpq import _registration, nn  # noqa: F401
+from torchpq import _registration, distributed, nn  # noqa: F401
 from torchpq._faiss import from_faiss, to_faiss
 from torchpq._kmeans import kmeans
 from torchpq._library import build_info, library_path
@@ -25,6 +25,7 @@ __all__ = [
     "adc_table",
     "argmax",
     "build_info",
+    "distributed",
     "from_faiss",
     "hamming_topk",
     "ivfpq_search",

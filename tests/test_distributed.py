@@ -1,0 +1,188 @@
+"""ShardedIndex against one index of all the vectors: two gloo processes, and NCCL with one rank.
+
+Starting processes is slow, so each set of ranks runs every scenario.
+"""
+
+import copy
+import os
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+from torchpq.distributed import ShardedIndex, exclude_index_buffers
+from torchpq.nn import HammingIndex, IVFPQIndex, PQIndex
+
+DIM, ROWS = 16, 600
+
+
+class Ranks:
+    """The same data on every rank, and this rank's uneven part of it."""
+
+    def __init__(self, device):
+        torch.manual_seed(0)
+        self.device, self.rank, self.last = device, dist.get_rank(), dist.get_world_size() - 1
+        self.x = torch.randn(ROWS, DIM).to(device)
+        self.mine = torch.arange(ROWS, device=device).tensor_split([150] * self.last)[self.rank]
+        self.queries = torch.randn(2, 2, 5, DIM)[self.rank, :, : 3 + self.rank].to(device)
+
+    def filled(self, index):
+        """A sharded and a whole index of the same vectors."""
+        whole = copy.deepcopy(index).to(self.device).fit(self.x)
+        sharded = ShardedIndex(index.to(self.device)).fit(self.x[self.mine])
+        assert_close(sharded.add(self.x[self.mine]), whole.add(self.x)[self.mine])
+        assert (sharded.ntotal, sharded.index.ntotal) == (ROWS, len(self.mine))
+        return sharded, whole
+
+
+def searches_and_gradients_match(ranks):
+    for index in (
+        PQIndex(DIM, 8, 4),
+        PQIndex(DIM, 8, 4, metric="cosine", rotate=True),
+        IVFPQIndex(DIM, 8, 8, 4, nprobe=3),
+        IVFPQIndex(DIM, 8, 8, 4, nprobe=3, metric="ip"),
+        IVFPQIndex(DIM, 8, 8, 4, nprobe=3, refine=ROWS),
+        HammingIndex(DIM, refine=ROWS),
+    ):
+        sharded, whole = ranks.filled(index)
+        seen = whole(ranks.queries, 3)[1]
+        filters = {"allow": torch.arange(ranks.rank, ROWS, 50), "exclude": seen}
+        for options in ({}, {"k": 20 + ranks.rank, **filters}):
+            outcomes = []
+            for module in (sharded, whole):
+                module.requires_grad_(True).zero_grad()
+                queries = ranks.queries.clone().requires_grad_()
+                scores, ids = module(queries, **options)
+                scores[ids >= 0].square().sum().backward()
+                outcomes.append([scores, ids, queries.grad, *(p.grad for p in module.parameters())])
+            assert_close(*outcomes, rtol=1e-4, atol=1e-4)
+
+
+def hamming_distances_match(ranks):
+    sharded, whole = ranks.filled(HammingIndex(DIM))
+    assert_close(sharded(ranks.queries, ROWS + 2), whole(ranks.queries, ROWS + 2))
+
+
+def a_rank_may_bring_nothing(ranks):
+    x = ranks.x if ranks.rank == ranks.last else ranks.x[:0]
+    sharded, whole = ShardedIndex(PQIndex(DIM, 8, 4)), PQIndex(DIM, 8, 4)
+    for index, rows in ((sharded, x), (whole, ranks.x)):
+        index.to(ranks.device).fit(rows).add(rows)
+    queries = ranks.queries[: 0 if ranks.rank else 2].half()
+    assert_close(sharded(queries), whole(queries))
+
+
+def updates_reach_other_ranks(ranks):
+    sharded, whole = ranks.filled(IVFPQIndex(DIM, 8, 8, 4))
+    sharded.nprobe = whole.nprobe = 2
+    replaced = torch.tensor([ROWS - 1, 0], device=ranks.device)[: ranks.last + 1]
+    sharded.add(-ranks.x[replaced[ranks.rank]], replaced[ranks.rank], replace=True)
+    whole.add(-ranks.x[replaced], replaced, replace=True)
+    gone = [5, 400, 10**6]
+    assert sharded.remove(gone if ranks.rank == 0 else []) == whole.remove(gone) == 2
+    assert_close(sharded(ranks.queries), whole(ranks.queries))
+    asked = [0, -1, ROWS - 1, 7 + ranks.rank]
+    assert_close(sharded.reconstruct(asked), whole.reconstruct(asked))
+    assert sharded.add(ranks.x[:1]).tolist() == [ROWS + ranks.rank]
+    sharded.reset()
+    assert sharded.add(ranks.x[:1]).tolist() == [ranks.rank]
+
+
+def a_failure_on_one_rank_raises_on_all_and_changes_nothing(ranks):
+    sharded, whole = ranks.filled(PQIndex(DIM, 8, 4))
+    is_culprit, row, own_id = ranks.rank == ranks.last, ranks.x[:1], [1000 + ranks.rank]
+    for message, call in {
+        "not finite": lambda: sharded.add(row / (not is_culprit), [ranks.rank], replace=True),
+        "id 3 is already": lambda: sharded.add(row, [3] if is_culprit else own_id),
+        "2000 repeats": lambda: sharded.add(ranks.x[:2], [2000, own_id[0] if ranks.last else 2000]),
+        r"\[..., 16\]": lambda: sharded(row[:, is_culprit:]),
+        "id 999 is not": lambda: sharded.reconstruct([999 if is_culprit else 0]),
+        "reset": lambda: sharded.fit(ranks.x),
+    }.items():
+        with pytest.raises((ValueError, RuntimeError), match=message):
+            call()
+        assert sharded.ntotal == ROWS
+        assert_close(sharded(ranks.x[:4]), whole(ranks.x[:4]))
+
+
+class Retriever(torch.nn.Module):
+    def __init__(self, memory):
+        super().__init__()
+        torch.manual_seed(1)
+        self.encoder, self.memory = torch.nn.Linear(DIM, DIM), memory
+
+    def forward(self, x):
+        return self.memory(self.encoder(x))[0].mean()
+
+
+def training_under_ddp_matches_one_process(ranks):
+    sharded, whole = ranks.filled(IVFPQIndex(DIM, 8, 8, 4))
+    model, single = (Retriever(m).to(ranks.device).requires_grad_() for m in (sharded, whole))
+    exclude_index_buffers(model)
+    batches = ranks.x[:8].view(ranks.last + 1, -1, DIM)
+    for module, batch in ((DistributedDataParallel(model), batches[ranks.rank]), (single, batches)):
+        optimizer = torch.optim.SGD(module.parameters(), lr=0.05)
+        for _ in range(3):
+            optimizer.zero_grad()
+            module(batch).backward()
+            optimizer.step()
+    assert_close(list(model.parameters()), list(single.parameters()))
+    assert_close(sharded.index.state_dict()["ids"].sort().values, ranks.mine)
+
+
+def ddp_leaves_separately_fitted_indexes_alone(ranks):
+    index = IVFPQIndex(DIM, 8, 8, 4).to(ranks.device).fit(ranks.x[ranks.mine])
+    index.add(ranks.x[ranks.mine])
+    before, model = copy.deepcopy(index.state_dict()), Retriever(index).to(ranks.device)
+    exclude_index_buffers(model)
+    DistributedDataParallel(model)(ranks.queries).backward()
+    assert_close(index.state_dict(), before, rtol=0, atol=0)
+
+
+def run_rank(backend, store, rank, ranks):
+    dist.init_process_group(
+        backend, f"file://{store}", timedelta(seconds=90), int(ranks), int(rank)
+    )
+    for scenario in (
+        searches_and_gradients_match,
+        hamming_distances_match,
+        a_rank_may_bring_nothing,
+        updates_reach_other_ranks,
+        a_failure_on_one_rank_raises_on_all_and_changes_nothing,
+        training_under_ddp_matches_one_process,
+        ddp_leaves_separately_fitted_indexes_alone,
+    ):
+        scenario(Ranks("cuda" if backend == "nccl" else "cpu"))
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("backend_name", "ranks"), [("gloo", 2), pytest.param("nccl", 1, marks=pytest.mark.cuda)]
+)
+def test_sharded_index(backend_name, ranks, tmp_path):
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
+    }
+    command = [sys.executable, __file__, backend_name, tmp_path / "store"]
+    processes = [
+        subprocess.Popen([*command, str(rank), str(ranks)], env=environment)
+        for rank in range(ranks)
+    ]
+    try:
+        assert [process.wait(300) for process in processes] == [0] * ranks
+    finally:
+        for process in processes:
+            process.kill()
+
+
+if __name__ == "__main__":
+    run_rank(*sys.argv[1:])

@@ -1,0 +1,247 @@
+"""One index over several processes, and indexes inside ``DistributedDataParallel``."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from torchpq._exchange import Message, exchange
+from torchpq._inputs import Array, as_array, as_ids, as_tensor
+from torchpq._kmeans import seeded
+from torchpq.nn import HammingIndex, IVFPQIndex, PQIndex, _fitting
+from torchpq.nn._gradients import attached, decoded
+from torchpq.nn._index import Index
+from torchpq.nn._lists import lists_of
+
+__all__ = ["ShardedIndex", "exclude_index_buffers"]
+
+
+def _of_the_shard(name: str) -> property:
+    return property(
+        lambda self: getattr(self.index, name), lambda self, value: setattr(self.index, name, value)
+    )
+
+
+class ShardedIndex(nn.Module):
+    """Holds a part of the vectors on each rank of ``group``, and searches them all.
+
+    Every method, and ``ntotal``, is collective: all ranks call it, each with its own arguments,
+    which may be empty. If it fails on one rank it raises on all and changes nothing. Backward
+    needs no communication.
+
+    Args:
+        index: This rank's shard, with the same settings on every rank. Its state dict is the shard.
+    """
+
+    k = _of_the_shard("k")
+    nprobe = _of_the_shard("nprobe")
+
+    def __init__(
+        self, index: PQIndex | IVFPQIndex | HammingIndex, group: "dist.ProcessGroup | None" = None
+    ) -> None:
+        super().__init__()
+        if not isinstance(index, Index):
+            raise TypeError(f"index must be a torchpq index, got {type(index).__name__}")
+        self.index: Any = index
+        self.group = group
+
+    @property
+    def ntotal(self) -> int:
+        """The number of vectors on all ranks."""
+        return sum(self._from_each_rank(lambda: self.index.ntotal))
+
+    def fit(self, x: Any, *, seed: int = 0, progress: bool | None = None) -> "ShardedIndex":
+        """Learns one quantizer, on the first rank, from a sample of all ranks' ``x [N, dim]``."""
+        index, rank = self.index, dist.get_rank(self.group)
+
+        def rows() -> Array:
+            index._check_empty()
+            return _fitting.training_rows(x, index.dim, 0, "")
+
+        counts = self._from_each_rank(lambda: len(rows()))
+        wanted = max(
+            _fitting.ROWS_PER_CENTROID * getattr(index, "nlist", 0),
+            _fitting.codebook_rows(2 ** getattr(index, "bits", 8)),
+        )
+
+        def send_sample() -> list[Message]:
+            share = math.ceil(wanted * counts[rank] / max(1, sum(counts)))
+            messages: list[Message] = [{} for _ in counts]
+            if share > 0:
+                chosen = _fitting.choose(counts[rank], share, seeded(seed))
+                messages[0]["x"] = _fitting.read_sample(rows(), chosen, self._device, progress)
+            return messages
+
+        samples = [message["x"] for message in self._exchange(send_sample) if message]
+
+        def learn() -> Message:
+            if rank > 0:
+                return {}
+            sample = torch.cat([torch.empty(0, index.dim, device=self._device), *samples])
+            return index.fit(sample, seed=seed, progress=progress)._learned()
+
+        index._set_fit(**self._exchange(learn)[0])
+        return self
+
+    def add(self, x: Array, ids: Array | None = None, replace: bool = False) -> Tensor:
+        """Stores ``x`` on this rank and returns its ids, which are distinct over all ranks.
+
+        Automatic ids are handed out in rank order. ``replace`` also reaches other ranks' vectors.
+        """
+        index, rank = self.index, dist.get_rank(self.group)
+
+        def announce() -> Message:
+            count = math.prod(as_array("x", x).shape[:-1])
+            own = {} if ids is None else {"ids": as_ids("ids", ids, self._device).flatten()}
+            return own | {"sizes": torch.tensor([count, index._largest_id])}
+
+        calls = self._exchange(announce)
+        counts, largest_ids = torch.stack([call["sizes"] for call in calls]).T.tolist()
+        given = torch.cat([index._ids[:0], *(call["ids"] for call in calls if "ids" in call)])
+        ordered = given.sort().values
+        if (repeats := ordered[1:][ordered.diff() == 0]).numel() > 0:
+            raise ValueError(f"ids must be distinct over all ranks, but {int(repeats[0])} repeats")
+        before = sum(counts[other] for other in range(rank) if "ids" not in calls[other])
+        first = max(largest_ids + ordered[-1:].tolist()) + 1 + before
+        stored: list[Tensor] = []
+
+        def store() -> Message:
+            if replace:
+                index.remove(given)
+            elif (present := given[index._rows_of(given) >= 0]).numel() > 0:
+                raise ValueError(
+                    f"id {int(present[0])} is already in the index; pass replace=True to update it"
+                )
+            stored.append(index.add(x, first + torch.arange(counts[rank]) if ids is None else ids))
+            return {}
+
+        with index._editing():
+            self._exchange(store)
+        return stored[0]
+
+    def remove(self, ids: Array) -> int:
+        """Removes the ids that any rank names, and returns how many vectors went in all."""
+        calls = self._exchange(lambda: {"ids": as_ids("ids", ids, self._device).flatten()})
+        named = torch.cat([call["ids"] for call in calls])
+        with self.index._editing():
+            return sum(self._from_each_rank(lambda: self.index.remove(named)))
+
+    def reset(self) -> None:
+        """Empties the index and restarts automatic ids at 0. The fit is kept."""
+        self.index.reset()
+
+    def reconstruct(self, ids: Array) -> Tensor:
+        """The vectors of ``ids``, from whichever rank holds them, with no gradient."""
+        index = self.index
+        calls = self._exchange(lambda: {"ids": as_ids("ids", ids, self._device)})
+
+        def reply(asked: Tensor) -> Message:
+            held = index._rows_of(asked) >= 0
+            return {"held": held, "vectors": index.reconstruct(asked.masked_fill(~held, -1))}
+
+        replies = self._exchange(lambda: [reply(call["ids"]) for call in calls])
+        asked = calls[dist.get_rank(self.group)]["ids"]
+        absent = asked[~torch.stack([r["held"] for r in replies]).any(0) & (asked != -1)]
+
+        def check() -> Message:
+            if absent.numel() > 0:
+                raise ValueError(f"id {int(absent[0])} is not in the index")
+            return {}
+
+        self._exchange(check)
+        return torch.stack([r["vectors"] for r in replies]).sum(0)
+
+    def forward(
+        self,
+        queries: Tensor,
+        k: int | None = None,
+        allow: Tensor | None = None,
+        exclude: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """What one index of all the vectors gives for this rank's queries, up to ties.
+
+        With ``refine``, each shard re-ranks its own ``refine * k``, which can only find more.
+        """
+        index, has_codebook = self.index, hasattr(self.index, "codebook")
+        count = index.k if k is None else k
+        needs_gradient = (
+            torch.is_grad_enabled()
+            and (has_codebook or index.refine > 0)
+            and (
+                getattr(queries, "requires_grad", False)
+                or (index.refine == 0 and index.codebook.requires_grad)
+            )
+        )
+
+        def ask() -> Message:
+            given = {"queries": queries, "allow": allow, "exclude": exclude}
+            tensors = {name: as_tensor(name, x) for name, x in given.items() if x is not None}
+            return tensors | {"options": torch.tensor([count, needs_gradient])}
+
+        calls = self._exchange(ask)
+        replies = self._exchange(lambda: [self._answer(**call) for call in calls])
+        slots = calls[dist.get_rank(self.group)]["queries"].dim() - 1
+        found = {name: torch.cat([reply[name] for reply in replies], slots) for name in replies[0]}
+
+        ascending = index._metric == "l2" or not found["scores"].is_floating_point()
+        keys = found["scores"].double() * (1 if ascending else -1)
+        # NaN sorts last, behind even a real row that scores infinity.
+        order = keys.masked_fill(found["ids"] < 0, math.nan).argsort(stable=True)[..., :count]
+        best = {
+            name: x.take_along_dim(order if x.dim() == order.dim() else order[..., None], slots)
+            for name, x in found.items()
+        }
+        if needs_gradient:
+            return self._with_gradient(as_tensor("queries", queries), best), best["ids"]
+        return best["scores"], best["ids"]
+
+    @torch.no_grad()
+    def _answer(self, options: Tensor, **arguments: Tensor) -> Message:
+        """This shard's best, and what the asking rank needs to score them again for a gradient."""
+        index, (k, needs_gradient) = self.index, options.tolist()
+        scores, ids = index(k=k, **arguments)
+        reply = {"scores": scores, "ids": ids}
+        if needs_gradient:
+            rows = index._rows_of(ids)
+            reply["stored"] = (index._vectors if index.refine > 0 else index._codes)[rows]
+            if isinstance(index, IVFPQIndex):
+                reply["lists"] = lists_of(rows, index._list_starts, index._list_ends)
+        return reply
+
+    def _with_gradient(self, queries: Tensor, best: Message) -> Tensor:
+        index = self.index
+        found = best["scores"], best["ids"], queries.to(self._device)
+        if index.refine > 0:
+            return attached(*found, best["stored"], index._metric, None, None)
+        vectors = decoded(best["stored"], index.codebook, index.bits)
+        centroids = index.centroids[best["lists"]] if "lists" in best else None
+        return attached(*found, vectors, index._metric, index.rotation, centroids)
+
+    @property
+    def _device(self) -> torch.device:
+        return self.index._ids.device
+
+    def _exchange(self, write: Callable[[], Message | Sequence[Message]]) -> list[Message]:
+        return exchange(write, self._device, self.group)
+
+    def _from_each_rank(self, count: Callable[[], int]) -> list[int]:
+        return [int(m["count"]) for m in self._exchange(lambda: {"count": torch.tensor(count())})]
+
+
+def exclude_index_buffers(model: nn.Module) -> None:
+    """Keeps ``DistributedDataParallel`` from overwriting each rank's indexes with rank 0's.
+
+    Call it on the module that will be wrapped. A codebook that requires grad is still synchronised,
+    so all ranks must share its fit, as those of a :class:`ShardedIndex` do.
+    """
+    names = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Index):
+            tensors = (*module.named_buffers(prefix), *module.named_parameters(prefix))
+            names.update(name for name, tensor in tensors if not tensor.requires_grad)
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        model, sorted(names)
+    )
