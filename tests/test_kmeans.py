@@ -19,6 +19,12 @@ def test_labels_name_the_nearest_centroid_and_centroids_settle_on_means(device):
     torch.testing.assert_close(centroids, means)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_distant_blobs_are_all_found(device, seed):
+    x = (100 * torch.eye(8).repeat(50, 1) + 0.3 * torch.randn(400, 8)).to(device)
+    assert error(x, *kmeans(x, 8, seed=seed)) < 1
+
+
 def test_error_is_no_worse_than_faiss():
     faiss = pytest.importorskip("faiss")
     x = torch.randn(8000, 8) + 3 * torch.randn(40, 8).repeat(200, 1)

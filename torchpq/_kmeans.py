@@ -49,12 +49,28 @@ class Lloyd:
             # A problem with no weight at all has no preference among its rows.
             self.weights = torch.where(weights.any(0), weights.expand(len(x), m), 1.0).contiguous()
 
-    def start(self, k: int) -> Tensor:
-        """``k`` distinct rows for each problem, drawn in proportion to their weights."""
-        if self.weights is not None:
-            return self._draw(self.weights, k)[0]
-        rows = torch.from_numpy(self.rng.choice(len(self.x), k, replace=False))
-        return self.points[rows.to(self.x.device)].transpose(0, 1).float().contiguous()
+    def uniform_start(self, k: int) -> Tensor:
+        """``k`` distinct rows, whatever their weights. It leads to clusters of even size."""
+        return self.points[self._some_rows(k)].transpose(0, 1).float().contiguous()
+
+    def spread_start(self, k: int) -> Tensor:
+        """k-means++, in rounds that draw more and more at once. It leads to a lower error."""
+        pool, size = self, max(8192, 16 * k)
+        if self.weights is None and len(self.x) > size:
+            pool = Lloyd(self.x[self._some_rows(size)], self.m, self.rng)
+        drawn = [pool.uniform_start(1) if pool.weights is None else pool._draw(pool.weights, 1)[0]]
+        errors, have = None, 1
+        while have < k:
+            fresh = pool._errors(drawn[-1], pool.assign(drawn[-1]))
+            errors = fresh if errors is None else errors.minimum(fresh)
+            count = min(k - have, 1 if have < 8 else have // 2)
+            drawn.append(pool._draw(errors, count)[0])
+            have += count
+        return torch.cat(drawn, 1)
+
+    def _some_rows(self, count: int) -> Tensor:
+        rows = self.rng.choice(len(self.x), count, replace=False)
+        return torch.from_numpy(rows).to(self.x.device)
 
     def assign(self, centroids: Tensor) -> Tensor:
         return torch.ops.torchpq._assign(self.x, centroids)
@@ -135,6 +151,6 @@ def kmeans(
         weights = weights.reshape(-1, count).T
 
     lloyd = Lloyd(rows, problems, seeded(seed), weights)
-    centroids = lloyd.improve(lloyd.start(k), iterations, "k-means", None)
+    centroids = lloyd.improve(lloyd.spread_start(k), iterations, "k-means", None)
     labels = lloyd.assign(centroids).T.to(torch.int64, memory_format=torch.contiguous_format)
     return centroids.view(*batch, k, width), labels.view(*batch, count)

@@ -151,6 +151,16 @@ def test_fit_is_seeded_and_adds_nothing(kind, device):
             assert_same(index.fit(vectors(400, 0), seed=1).state_dict(), fitted(kind).state_dict())
 
 
+@pytest.mark.parametrize("scale", [1e-3, 1e4])
+def test_inner_product_files_a_vector_where_its_like_will_probe(device, scale):
+    x = vectors(400, 0, device) * torch.rand(400, 1, device=device) * scale
+    x[::4] = 0
+    index = MAKERS["ivf-ip"]().to(device).fit(x)
+    index.add(x := x[x.any(1)])
+    index.nprobe = 1
+    assert (index(x, 300)[1] == torch.arange(300, device=device)[:, None]).any(1).all()
+
+
 def test_progress_bars_appear_only_on_request(capsys):
     fitted("ivf").fit(vectors(100, 0)).add(vectors(10, 0))
     assert not capsys.readouterr().err

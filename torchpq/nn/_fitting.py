@@ -9,13 +9,13 @@ from torch import Tensor
 from torchpq._inputs import Array, as_array, check_width, checked_weights, chunks, finite_floats
 from torchpq._kmeans import Lloyd, looked_up, seeded
 from torchpq._progress import tracked
-from torchpq.nn._geometry import rotated
+from torchpq.nn._geometry import rotated, unit
 
 # More rows than this for each centroid cost time and gain next to nothing.
 ROWS_PER_CENTROID = 256
 COARSE_ITERATIONS = 10
 CODEBOOK_ITERATIONS = 25
-ROTATION_ITERATIONS = 40
+ROTATION_ITERATIONS = 12
 
 
 def training_rows(x: Any, dim: int, needed: int, purpose: str) -> Array:
@@ -57,10 +57,27 @@ def read_sample(x: Array, chosen: Tensor, device: torch.device, progress: bool |
 
 
 def learn_centroids(
-    x: Tensor, count: int, rng: np.random.Generator, progress: bool | None
+    x: Tensor, count: int, metric: str, rng: np.random.Generator, progress: bool | None
 ) -> Tensor:
     lloyd = Lloyd(x, 1, rng)
-    return lloyd.improve(lloyd.start(count), COARSE_ITERATIONS, "centroids", progress)[0]
+    centroids = lloyd.uniform_start(count)
+    if metric == "l2":
+        return lloyd.improve(centroids, COARSE_ITERATIONS, "centroids", progress)[0]
+
+    # Among centroids of one length, the nearest is the one with the largest inner product, so a
+    # vector is filed where a query like it will probe.
+    length = torch.ops.torchpq.l2norm(x).mean()
+    for _ in tracked(range(COARSE_ITERATIONS), "centroids", progress):
+        centroids = lloyd.improve(_directions(centroids) * length, 1)
+    # The length that leaves small residuals for the longer vectors, which win most searches.
+    directions = _directions(centroids[0])
+    reach = torch.ops.torchpq.knn(subset(x, 4096, rng), directions, 1, "ip")[0].flatten()
+    return directions * reach.sort().values[len(reach) * 9 // 10]
+
+
+def _directions(x: Tensor) -> Tensor:
+    """Unit rows. A zero row gets some direction: at the origin it would draw from every list."""
+    return unit(torch.where(x.any(-1, keepdim=True), x, 1.0))
 
 
 def learn_codebook(
@@ -73,10 +90,13 @@ def learn_codebook(
 ) -> tuple[Tensor, Tensor | None]:
     """A codebook of ``shape`` for ``x @ rotation.T``, and that rotation if one is wanted."""
     m, codewords, _ = shape
-    rotation = _learn_rotation(x, m, min(codewords, 256), rng, progress) if rotate else None
+    rotation, start = None, None
+    if rotate:
+        rotation, start = _learn_rotation(x, m, min(codewords, 256), rng, progress)
     lloyd = Lloyd(rotated(x, rotation), m, rng, weights)
-    codebook = lloyd.improve(lloyd.start(codewords), CODEBOOK_ITERATIONS, "codebook", progress)
-    return codebook, rotation
+    if start is None or start.shape != shape or weights is not None:
+        start = lloyd.spread_start(codewords)
+    return lloyd.improve(start, CODEBOOK_ITERATIONS, "codebook", progress), rotation
 
 
 def learn_quantizer(
@@ -108,18 +128,34 @@ def random_rotation(
     return (frame if rows >= width else frame.T).to(device, torch.float32).contiguous()
 
 
+def _balanced_axes(x: Tensor, m: int) -> Tensor:
+    """The principal axes of centred ``x``, dealt back and forth among the sub-vectors."""
+    axes = torch.linalg.eigh((x.T @ x).cpu()).eigenvectors.T.flip(0).unflatten(0, (-1, m))
+    axes[1::2] = axes[1::2].flip(1)
+    return axes.transpose(0, 1).flatten(0, 1).to(x.device)
+
+
 def _learn_rotation(
     x: Tensor, m: int, codewords: int, rng: np.random.Generator, progress: bool | None
-) -> Tensor:
-    """Optimized product quantization: alternates k-means with the best orthogonal fit to it."""
+) -> tuple[Tensor, Tensor]:
+    """OPQ's rotation and codebook. It alternates k-means with the best orthogonal fit to it."""
     x = subset(x, codebook_rows(codewords), rng).double()
-    x = x - x.mean(0)
-    rotation = random_rotation(x.size(1), x.size(1), rng, x.device)
-    codebook = None
-    for _ in tracked(range(ROTATION_ITERATIONS), "rotation", progress):
+    mean = x.mean(0)
+    x = x - mean
+
+    def quantized(rotation: Tensor, codebook: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         lloyd = Lloyd(rotated(x, rotation), m, rng)
-        codebook = lloyd.improve(lloyd.start(codewords) if codebook is None else codebook, 2)
-        decoded = looked_up(codebook, lloyd.assign(codebook))
-        left, _, right = torch.linalg.svd((decoded.double().T @ x).cpu())
-        rotation = (left @ right).to(x.device)
-    return rotation.float()
+        codebook = lloyd.improve(lloyd.spread_start(codewords) if codebook is None else codebook, 2)
+        decoded = looked_up(codebook, lloyd.assign(codebook)).double()
+        return codebook, decoded, (decoded - lloyd.x).square().sum()
+
+    # The alternation stays near its start. Learned embeddings do best from their principal axes;
+    # data whose neighbouring channels belong together, such as SIFT, from no rotation.
+    starts = torch.eye(x.size(1), device=x.device), _balanced_axes(x, m)
+    trials = (quantized(start, None) for start in starts)
+    codebook, decoded = min(trials, key=lambda trial: float(trial[2]))[:2]
+    for _ in tracked(range(ROTATION_ITERATIONS), "rotation", progress):
+        factors = torch.linalg.svd((decoded.T @ x).cpu())
+        rotation = (factors.U @ factors.Vh).to(x.device)
+        codebook, decoded = quantized(rotation, codebook)[:2]
+    return rotation.float(), codebook + rotated(mean, rotation).view(m, 1, -1)

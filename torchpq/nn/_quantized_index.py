@@ -71,7 +71,7 @@ class QuantizedIndex(Index):
         residuals, centroids = _fitting.subset(sample, for_codebook, rng), None
         if nlist:
             coarse = _fitting.subset(sample, for_centroids, rng)
-            centroids = _fitting.learn_centroids(coarse, nlist, rng, progress)
+            centroids = _fitting.learn_centroids(coarse, nlist, self.metric, rng, progress)
             residuals = _nearest(residuals, centroids)[1]
         codebook, rotation = _fitting.learn_codebook(
             residuals, self.codebook.shape, self.rotate, rng, progress
