@@ -77,7 +77,8 @@ def gencode_flags() -> list[str]:
     flags = []
     for entry in cuda_architectures():
         number = entry.removesuffix("+PTX").replace(".", "")
-        flags.append(f"-gencode=arch=compute_{number},code=sm_{number}")
+        native = "90a" if number == "90" else number  # wgmma needs Hopper's own target
+        flags.append(f"-gencode=arch=compute_{native},code=sm_{native}")
         if entry.endswith("+PTX"):
             flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
     return flags
