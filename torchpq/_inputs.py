@@ -49,6 +49,10 @@ def as_tensor(name: str, values: Any) -> Tensor:
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
+def dtype_of(x: Array) -> torch.dtype:
+    return x.dtype if isinstance(x, Tensor) else as_tensor("x", np.empty(0, x.dtype)).dtype
+
+
 def as_floats(name: str, x: Tensor) -> Tensor:
     """``x`` in a dtype that the ops take."""
     if x.dtype == torch.float32 or x.dtype == torch.float16 or x.dtype == torch.bfloat16:

@@ -32,7 +32,7 @@ def looked_up(centroids: Tensor, labels: Tensor) -> Tensor:
     """The vectors ``[..., M * D]`` that ``labels [..., M]`` name, differentiable in centroids."""
     m, k = centroids.size(0), centroids.size(1)
     rows = labels + torch.arange(0, m * k, k, device=labels.device)
-    # Unlike indexing's, this backward is both repeatable and fast on repeated rows.
+    # Unlike indexing's, this backward stays fast when rows repeat.
     return torch.nn.functional.embedding(rows, centroids.flatten(0, 1)).flatten(-2)
 
 

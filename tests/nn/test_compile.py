@@ -62,6 +62,22 @@ def test_a_compiled_search_follows_a_changing_index_without_recompiling(kind, de
     assert counter.frame_count <= 3
 
 
+@pytest.mark.parametrize("kind", ["flat", "ivf-rotate-refine"])
+def test_a_compiled_step_may_change_the_index_before_backward(kind, device):
+    def step(index, queries):
+        scores, ids = index(queries)
+        index.add(queries[:5], ids[0, :5], replace=True)
+        index.remove(ids[1])
+        return scores
+
+    def run(call):
+        index, queries = filled(kind, device), vectors(200, 2, device).requires_grad_()
+        return torch.autograd.grad(call(index, queries).sum(), queries), index.state_dict()
+
+    compiled = torch.compile(step, backend="aot_eager_decomp_partition")
+    torch.testing.assert_close(run(compiled), run(step))
+
+
 @every_module
 def test_export_with_a_dynamic_batch(kind, device, tmp_path):
     module, x = module_and_input(kind, device, batch=9)

@@ -128,6 +128,14 @@ def test_training_under_autocast(kind, dtype, device):
     assert encoder.weight.grad.any()
 
 
+@pytest.mark.filterwarnings("ignore:.*batching rule for aten..take")
+@pytest.mark.parametrize("kind", ["ivf", "flat-cosine-refine"])
+def test_function_transforms(kind, device):
+    index, queries = filled(kind, device), vectors(4, 2, device)
+    each = torch.vmap(torch.func.grad(lambda query: index(query)[0].sum()))(queries)
+    torch.testing.assert_close(each, gradients(index, queries, torch.ones(4, 10).to(queries))[1])
+
+
 def test_reconstruct_is_differentiable_in_the_codebook(device):
     index = four_corners(device).requires_grad_(True)
     index.reconstruct([1, 3, -1]).sum().backward()

@@ -125,6 +125,22 @@ def test_casting_a_model_leaves_its_index_alone(kind, cast, device):
     assert_same(index.state_dict(), before)
 
 
+@pytest.mark.parametrize("kind", ["ivf-cosine-rotate", "hamming-rotate-refine"])
+def test_default_device_and_dtype_do_not_leak_in(kind, device):
+    training, x = vectors(400, 0), vectors(50, 1)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            index = MAKERS[kind]().to_empty(device=device).fit(training)
+            index.add(x)
+            state = from_state_dict(index.state_dict()).state_dict()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    expected = fitted(kind, device)
+    expected.add(x)
+    assert_same(state, expected.state_dict())
+
+
 def test_moving_and_casting_at_once(device):
     index = filled("ivf-rotate-refine").to(device, torch.bfloat16)
     assert_same(index.state_dict(), filled("ivf-rotate-refine").state_dict())

@@ -36,7 +36,7 @@ def codebook_rows(codewords: int) -> int:
 def choose(total: int, count: int, rng: np.random.Generator) -> Tensor:
     """At most ``count`` of ``total`` rows, ascending."""
     if total <= count:
-        return torch.arange(total)
+        return torch.arange(total, device="cpu")
     return torch.from_numpy(np.sort(rng.choice(total, count, replace=False, shuffle=False)))
 
 
@@ -87,15 +87,20 @@ def learn_codebook(
     rng: np.random.Generator,
     progress: bool | None,
     weights: Tensor | None = None,
+    spread: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """A codebook of ``shape`` for ``x @ rotation.T``, and that rotation if one is wanted."""
+    """A codebook of ``shape`` for ``x @ rotation.T``, and that rotation if one is wanted.
+
+    ``spread`` lowers the mean error by serving outliers better. It costs an index recall, since
+    neighbours are hardest to tell apart where the data is dense.
+    """
     m, codewords, _ = shape
     rotation, start = None, None
     if rotate:
         rotation, start = _learn_rotation(x, m, min(codewords, 256), rng, progress)
     lloyd = Lloyd(rotated(x, rotation), m, rng, weights)
     if start is None or start.shape != shape or weights is not None:
-        start = lloyd.spread_start(codewords)
+        start = lloyd.spread_start(codewords) if spread else lloyd.uniform_start(codewords)
     return lloyd.improve(start, CODEBOOK_ITERATIONS, "codebook", progress), rotation
 
 
@@ -110,11 +115,11 @@ def learn_quantizer(
         chosen = choose(len(rows), codebook_rows(codewords), rng)
     else:
         # A few rows may carry most of the weight, so none is left out.
-        chosen, leading = torch.arange(len(rows)), tuple(np.shape(x)[:-1])
+        chosen, leading = torch.arange(len(rows), device="cpu"), tuple(np.shape(x)[:-1])
         shapes = [leading, (*leading, m), (len(rows),), (len(rows), m)]
         weights = checked_weights(weights, shapes, like.device).reshape(len(rows), -1)
     sample = read_sample(rows, chosen, like.device, progress)
-    return learn_codebook(sample, like.shape, rotate, rng, progress, weights)
+    return learn_codebook(sample, like.shape, rotate, rng, progress, weights, spread=True)
 
 
 def random_rotation(
@@ -145,7 +150,9 @@ def _learn_rotation(
 
     def quantized(rotation: Tensor, codebook: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         lloyd = Lloyd(rotated(x, rotation), m, rng)
-        codebook = lloyd.improve(lloyd.spread_start(codewords) if codebook is None else codebook, 2)
+        codebook = lloyd.improve(
+            lloyd.uniform_start(codewords) if codebook is None else codebook, 2
+        )
         decoded = looked_up(codebook, lloyd.assign(codebook)).double()
         return codebook, decoded, (decoded - lloyd.x).square().sum()
 

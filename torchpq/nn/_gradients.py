@@ -46,7 +46,9 @@ def through_vectors(
     """Refined ``scores``, differentiable in the queries."""
     if not (torch.is_grad_enabled() and queries.requires_grad):
         return scores.detach()
-    return attached(scores, rows, queries, vectors[rows], metric, None, None)
+    # A compiler may put indexing off until backward, when the rows have changed, but not this.
+    winners = torch.nn.functional.embedding(rows.clamp_min(0), vectors)
+    return attached(scores, rows, queries, winners, metric, None, None)
 
 
 @torch.jit.script_if_tracing

@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from torchpq._inputs import as_array, as_floats, check_width, checked_int, chunks, finite_floats
+from torchpq._inputs import (
+    as_array,
+    as_floats,
+    check_width,
+    checked_int,
+    chunks,
+    dtype_of,
+    finite_floats,
+)
 from torchpq._kmeans import seeded
 from torchpq.nn._fitting import random_rotation, training_rows
 from torchpq.nn._geometry import rotated
@@ -53,9 +61,8 @@ class HammingIndex(Index):
         """
         self._check_empty()
         x = as_array("x", x)
-        dtype = str(x.dtype).removeprefix("torch.")
-        if dtype in ("uint8", "int8") and x.shape[-1:] == self._codes.shape[1:]:
-            self._check_input("x", list(x.shape), dtype)
+        if dtype_of(x) in (torch.uint8, torch.int8) and x.shape[-1:] == self._codes.shape[1:]:
+            self._check_input("x", list(x.shape), dtype_of(x))
             return self
         rows = training_rows(x, self.dim, 1, "for a mean")
         total = torch.zeros_like(self.center, dtype=torch.float64)
@@ -64,13 +71,13 @@ class HammingIndex(Index):
         self._set_fit(center=total / len(rows), rotation=self._rotation_for(seed))
         return self
 
-    def _check_input(self, name: str, shape: list[int], dtype: str) -> None:
-        if dtype == "int8":
+    def _check_input(self, name: str, shape: list[int], dtype: torch.dtype) -> None:
+        if dtype == torch.int8:
             raise TypeError(
                 f"{name} must be float vectors or uint8 codes, got int8; convert "
                 f'sentence-transformers\' signed "binary" codes with ({name}.short() + 128).byte()'
             )
-        if dtype != "uint8":
+        if dtype != torch.uint8:
             check_width(name, shape, self.dim)
         elif self.refine > 0:
             raise TypeError(f"{name} must be float vectors, which refine re-ranks by, got uint8")

@@ -1,7 +1,8 @@
 """The behaviour that all indexes share. A subclass says how to encode and how to scan."""
 
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,11 +16,14 @@ from torchpq._inputs import (
     checked_int,
     chunk_rows,
     chunks,
+    dtype_of,
     first_bad_row,
 )
 from torchpq.nn._gradients import through_vectors
 from torchpq.nn._ranking import reranked, without
 from torchpq.nn._storage import Storage
+
+Result = TypeVar("Result")
 
 
 class Index(Storage):
@@ -33,8 +37,8 @@ class Index(Storage):
 
     # What a subclass defines.
 
-    def _check_input(self, name: str, shape: list[int], dtype: str) -> None:
-        """Raises unless the index can take this input. Only the 8-bit dtypes need be named."""
+    def _check_input(self, name: str, shape: list[int], dtype: torch.dtype) -> None:
+        """Raises unless the index can take this input."""
         raise NotImplementedError
 
     def _encode(self, x: Tensor, first_row: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -80,7 +84,7 @@ class Index(Storage):
                 self._note_recording(True)
         count = self.k if k is None else k
         if not is_tracing:  # a trace would warn about each size that is compared
-            self._check_input("queries", list(queries.shape), _byte_kind(queries))
+            self._check_input("queries", list(queries.shape), queries.dtype)
             check_device("queries", queries, stored_ids.device)
             if count < 0:
                 raise ValueError(f"k must be at least 0, got {count}")
@@ -142,9 +146,9 @@ class Index(Storage):
         its new vector. Automatic ids start above the largest so far. A failed call changes nothing.
         """
         if not torch.jit.is_scripting():
-            return self._add_array(as_array("x", x), ids, replace, progress)
+            return self._change(self._add_array, x, ids, replace, progress)
         assert isinstance(x, Tensor)
-        self._check_input("x", list(x.shape), _byte_kind(x))
+        self._check_input("x", list(x.shape), x.dtype)
         new_ids, stale = self._claim(ids, list(x.shape[:-1]), replace)
         device, rows = self._ids.device, x.detach().reshape(-1, x.size(-1))
         step = chunk_rows(rows.size(1), device)
@@ -156,11 +160,11 @@ class Index(Storage):
         return new_ids
 
     def _add_array(self, x: Array, ids: Any, replace: bool, progress: bool | None) -> Tensor:
-        self._check_input("x", list(x.shape), str(x.dtype).removeprefix("torch."))
-        with self._editing():
-            new_ids, stale = self._claim(ids, list(x.shape[:-1]), replace)
-            pieces = chunks(x.reshape(-1, x.shape[-1]), self._ids.device, "adding", progress)
-            self._store([self._encode(chunk, start) for start, chunk in pieces], new_ids, stale)
+        x = as_array("x", x)
+        self._check_input("x", list(x.shape), dtype_of(x))
+        new_ids, stale = self._claim(ids, list(x.shape[:-1]), replace)
+        pieces = chunks(x.reshape(-1, x.shape[-1]), self._ids.device, "adding", progress)
+        self._store([self._encode(chunk, start) for start, chunk in pieces], new_ids, stale)
         return new_ids
 
     def _add_codes(
@@ -168,7 +172,7 @@ class Index(Storage):
     ) -> None:
         """Stores rows that were encoded elsewhere, in an index without refine."""
         device = self._ids.device
-        lists = torch.zeros(len(codes)) if lists is None else lists
+        lists = codes.new_zeros(len(codes)) if lists is None else lists
         part = (
             lists.to(device, torch.int32),
             codes.to(device),
@@ -240,28 +244,29 @@ class Index(Storage):
     @torch.jit.export
     def remove(self, ids: Array) -> int:
         """Removes the vectors with these ids, ignoring absent ones, and returns how many went."""
-        rows = self._rows_holding(as_ids("ids", ids, self._ids.device).flatten())
         if not torch.jit.is_scripting():
-            self._delete_or_undo(rows)
-        else:
-            self._delete(rows)
-        return rows.numel()
+            return self._change(self._remove, ids)
+        return self._remove(ids)
 
-    def _delete_or_undo(self, rows: Tensor) -> None:
-        with self._editing():
-            self._delete(rows)
+    def _remove(self, ids: Array) -> int:
+        rows = self._rows_holding(as_ids("ids", ids, self._ids.device).flatten())
+        self._delete(rows)
+        return rows.numel()
 
     @torch.jit.export
     def reset(self) -> None:
         """Empties the index and restarts automatic ids at 0. The fit is kept."""
         if not torch.jit.is_scripting():
-            self._clear_or_undo()
+            self._change(self._clear)
         else:
             self._clear()
 
-    def _clear_or_undo(self) -> None:
+    def _change(self, change: Callable[..., Result], *arguments: Any) -> Result:
+        """Runs all of a change or none, and never compiled: its sizes depend on the data."""
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._change)(change, *arguments)
         with self._editing():
-            self._clear()
+            return change(*arguments)
 
     def _check_empty(self) -> None:
         if self.ntotal > 0:
@@ -290,11 +295,6 @@ def _no_wider_than_traced(exclude: Tensor, width: int) -> Tensor:
             "most that you need, or script the module"
         )
     return exclude
-
-
-def _byte_kind(x: Tensor) -> str:
-    """TorchScript prints a dtype as a number."""
-    return "uint8" if x.dtype == torch.uint8 else "int8" if x.dtype == torch.int8 else ""
 
 
 def _is_capturing(queries: Tensor) -> bool:

@@ -19,8 +19,9 @@ def checked_codebook_shape(name: str, dim: Any, m: Any, bits: Any) -> tuple[int,
     dim, m = checked_int(name, dim, 1), checked_int("m", m, 1)
     codewords = 2 ** checked_int("bits", bits, 1, 16)
     if dim % m != 0:
-        divisors = [count for count in range(1, dim + 1) if dim % count == 0]
-        nearest = min(divisors, key=lambda count: (abs(count - m), -count))
+        first = min(m, dim)
+        nearby = (count for step in range(first) for count in (first + step, first - step))
+        nearest = next(count for count in nearby if dim % count == 0)
         raise ValueError(f"m must divide {name}={dim}, got {m}; the nearest valid m is {nearest}")
     return m, codewords, dim // m
 

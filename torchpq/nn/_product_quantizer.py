@@ -59,6 +59,7 @@ class ProductQuantizer(Module):
         Returns the quantized values, through which gradients pass straight to ``x``; the int64
         codeword indices ``[..., m]``; and the loss that draws codewords and ``x`` together.
         """
+        x = self._checked("x", x, self.dim)
         indices = torch.ops.torchpq.unpack_codes(self.encode(x), self.m, self.bits)
         nearest = unrotated(looked_up(self.codebook.float(), indices), self.rotation)
         exact = x.float()

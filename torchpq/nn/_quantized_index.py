@@ -21,7 +21,8 @@ Self = TypeVar("Self", bound="QuantizedIndex")
 def _nearest(x: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's list, and what is left of the row after that list's centroid."""
     lists = torch.ops.torchpq._assign(x, centroids.unsqueeze(0)).flatten()
-    return lists, x - centroids.index_select(0, lists)
+    nearest = centroids.index_select(0, lists)
+    return lists, torch.sub(x, nearest, out=nearest)
 
 
 class QuantizedIndex(Index):
@@ -103,7 +104,7 @@ class QuantizedIndex(Index):
             raise StateError(f"it holds {attributes['ntotal']} rows but is not fitted")
         return attributes
 
-    def _check_input(self, name: str, shape: list[int], dtype: str) -> None:
+    def _check_input(self, name: str, shape: list[int], dtype: torch.dtype) -> None:
         if not self._fitted:
             raise RuntimeError("this index is not fitted; call fit(x) or load a state dict first")
         check_width(name, shape, self.dim)

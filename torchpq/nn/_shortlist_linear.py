@@ -81,7 +81,7 @@ class ShortlistLinear(Module):
             step = chunk_rows(max(self.in_features, self.hash_bits), device)
             pieces = list(zip(self.weight.split(step), bias.split(step), strict=True))
             mean = sum(_joined(*piece).sum(0) for piece in pieces) / self.out_features
-            scatter = torch.zeros(self.in_features + 1, self.in_features + 1).to(device).double()
+            scatter = torch.zeros([self.in_features + 1] * 2, dtype=torch.float64, device=device)
             for piece in pieces:
                 rows = _joined(*piece) - mean
                 scatter.addmm_(rows.T, rows)

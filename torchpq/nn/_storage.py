@@ -9,7 +9,7 @@ Rows outside the lists have id -1. The last row is always such a row, so the row
 search slot can index any column. A flat index is one list that starts at row 0.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -170,7 +170,7 @@ class Storage(Module):
             absent = self._largest_id + 1
             table = torch.zeros(absent + 2, dtype=torch.bool, device=ids.device)
             table.index_fill_(0, ids.clamp_max(absent).masked_fill(ids < 0, absent), 1)
-            return table[self._ids]
+            return table.take(self._ids)
         return is_among(self._ids, ids) & (self._ids >= 0)
 
     def _rows_holding(self, ids: Tensor) -> Tensor:
@@ -254,6 +254,13 @@ class Storage(Module):
         self._set_ntotal(0)
         self._largest_id, self._reserve = -1, 0
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        was_meta = self._ids.is_meta
+        super()._apply(fn, recurse)
+        if was_meta:  # to_empty leaves garbage in the bounds
+            self._clear()
+        return self
+
     # The state dict holds the rows with no gaps, in the same order, so that ties fall the same way.
 
     def _contents(self) -> dict[str, Tensor]:
@@ -275,7 +282,7 @@ class Storage(Module):
         count, largest = len(ids), state.integer("largest_id", -1)
         columns = {"_ids": ids}
         columns["_codes"] = state.tensor("codes", torch.uint8, [count, self._codes.size(1)])
-        columns["_vectors"] = torch.empty(count, 0)
+        columns["_vectors"] = ids.new_empty(count, 0)
         if (width := self._vectors.size(1)) > 0:
             columns["_vectors"] = state.tensor("vectors", torch.float16, [count, width])
         starts, ends = torch.tensor([0], device="cpu"), torch.tensor([count], device="cpu")
