@@ -1,0 +1,29 @@
+"""Each example runs on a real pretrained model, at a tiny size."""
+
+from importlib import import_module
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def run(example, arguments):
+    return import_module(f"examples.{example}").main(arguments.split())
+
+
+def test_semantic_search():
+    recalls = run("semantic_search", "--passages 400")
+    assert 0.3 < recalls["Hamming"] < recalls["PQ48"] < recalls["the same, refine=4"]
+    assert recalls["the same, refine=4"] > 0.97
+
+
+def test_train_retriever():
+    results = run("train_retriever", "--pairs 400 --bytes 2 --epochs 3")
+    assert results["exact"] > 0.6
+    assert results["training after"] > results["training before"] + 0.03
+
+
+def test_kv_cache():
+    perplexities = run("kv_cache", "--model distilbert/distilgpt2 --window 128 --windows 4")
+    assert perplexities[4] == pytest.approx(perplexities[32], rel=0.1)
+    assert perplexities[4] < perplexities[1]
