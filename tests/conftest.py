@@ -55,7 +55,7 @@ def device(request):
 def backend(request):
     """As `device`, with "cpu" once for each instruction set that this processor has.
 
-    "cuda" comes a second time with the tensor-core scan forced, which small searches would not take.
+    "cuda" comes a second time with the tensor-core scan forced, which small searches do not take.
     """
     if request.param.startswith("cuda"):
         _C.use_cuda_scan(_C.CudaScan.fastest if request.param == "cuda" else _C.CudaScan.bounded)

@@ -71,13 +71,35 @@ searches = st.builds(
 )
 
 
-@drawn(120)
-def test_searches(draw, device):
+# Batches that a bound prunes, on data whose best rows differ by less than 16 bits can tell.
+pruned_searches = st.builds(
+    Search,
+    q=st.integers(40, 90),
+    n=st.integers(2000, 6000),
+    m=st.integers(4, 12),
+    dsub=st.integers(1, 5),
+    k=st.integers(1, 30),
+    data=st.sampled_from(["near_ties", "far", "outlier_channels", "outlier_codeword"]),
+    mask=st.sampled_from([None, "half"]),
+)
+
+
+def check_drawn_search(draw, case, device):
     op = draw(st.sampled_from(["knn", "pq_search", "ivfpq_search"]))
-    case, metric, layout = draw(searches), draw(metrics), draw(layouts)
+    metric, layout = draw(metrics), draw(layouts)
     arguments = search_arguments(op, case, metric, device)
     found = getattr(ops, op)(*(layout(x) if torch.is_tensor(x) else x for x in arguments))
     assert_top_k(found, *scores_and_slack(op, arguments), case.k, metric)
+
+
+@drawn(120)
+def test_searches(draw, device):
+    check_drawn_search(draw, draw(searches), device)
+
+
+@drawn(25)
+def test_the_bound_prunes_no_winner(draw, device):
+    check_drawn_search(draw, draw(pruned_searches), device)
 
 
 @drawn(40)
