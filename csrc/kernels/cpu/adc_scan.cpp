@@ -116,7 +116,7 @@ class JobRunner {
 
 }  // namespace
 
-void adc_scan(CpuContext& context, const AdcScan& args) {
+void adc_scan(const CpuContext& context, const AdcScan& args) {
   constexpr int64_t kMaxLaneEntries = 1 << 17;
   const int64_t entries = args.format.m << args.format.bits;
   const int64_t ksub = int64_t{1} << args.format.bits;

@@ -4,7 +4,7 @@
 
 namespace torchpq::TORCHPQ_SET {
 
-void adc_table(CpuContext& context, const AdcTable& args) {
+void adc_table(const CpuContext& context, const AdcTable& args) {
   const Codebook& book = args.codebook;
   const CodewordLanes codewords(context, book);
   const int64_t cycles = codewords.vectors() * (4 + book.dsub);

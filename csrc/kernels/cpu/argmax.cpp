@@ -1,20 +1,17 @@
 // The greatest value comes first. Only then is its place looked for, while the row is in cache.
 #include "kernels/argmax.h"
 
-#include <array>
-
 #include "kernels/cpu/row_reduction.h"
 
 namespace torchpq::TORCHPQ_SET {
 namespace {
 
 // Like `greater`, but a NaN on either side wins.
+// NOLINTNEXTLINE(misc-redundant-expression)
 constexpr auto greater_or_nan = [](auto a, auto b) { return b != b ? b : greater(b, a); };
 
-// Lanes beyond `count` hold -inf.
-template <class T>
-F32 load_padded(const T* from, int64_t count) {
-  const F32 values = load_floats(from, count);
+// Puts -inf in the lanes beyond `count`.
+F32 padded(F32 values, int64_t count) {
   if (count >= kLanes) return values;
   return lane_numbers() < static_cast<uint32_t>(count) ? values : splat(-kInfinity);
 }
@@ -25,7 +22,7 @@ F32 lane_maxima(const T* x, int64_t width) {
   I32 magnitudes{};  // as integers, among which a NaN is the greatest
   for_each_vector(width, [&](int64_t i, auto lanes) {
     stream_ahead(x + i);
-    const F32 values = load_padded(x + i, lanes);
+    const F32 values = padded(load_floats(x + i, lanes), lanes);
     maxima = greater(maxima, values);
     magnitudes = greater(magnitudes, std::bit_cast<I32>(magnitude(values)));
   });
@@ -68,14 +65,12 @@ int64_t place_of(const double* x, int64_t width, double most) {
          x;
 }
 
-// Up to kLanes rows, which share the work of comparing across lanes.
+// Up to kLanes rows.
 template <class T>
 [[gnu::flatten]] void short_rows(const T* x, int64_t rows, int64_t width, int64_t* indices) {
-  std::array<F32, kLanes> lanes;
-  for (int64_t row = 0; row < kLanes; ++row) {
-    lanes[row] = row < rows ? lane_maxima(x + row * width, width) : F32{};
-  }
-  const F32 maxima = reduce_each([&](int64_t row) { return lanes[row]; }, greater_or_nan);
+  const F32 maxima = reduce_rows(
+      x, rows, width, greater_or_nan, [&](F32 values) { return padded(values, width); },
+      [&](const T* row) { return lane_maxima(row, width); });
   for (int64_t row = 0; row < rows; ++row)
     indices[row] = place_of(x + row * width, width, maxima[row]);
 }
@@ -99,7 +94,7 @@ void long_rows(const CpuContext& context, const T* x, const Argmax& args) {
 
 }  // namespace
 
-void argmax(CpuContext& context, const Argmax& args) {
+void argmax(const CpuContext& context, const Argmax& args) {
   constexpr int64_t kMaxShortWidth = 256;
   const int64_t width = args.width;
   const int64_t cycles = 8 + width / 4;

@@ -36,4 +36,10 @@ inline void prefetch(const void* from, int64_t bytes) {
   }
 }
 
+// For a pass through memory: fetches a page ahead, where the processor's own prefetching stops, and
+// into L2 only, which leaves L1's few line buffers to the loads.
+inline void stream_ahead(const void* from) {
+  __builtin_prefetch(static_cast<const char*>(from) + 4096, 0, 2);
+}
+
 }  // namespace torchpq::TORCHPQ_SET

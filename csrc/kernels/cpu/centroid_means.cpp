@@ -18,8 +18,8 @@ class ClusterSums {
       : args_(args),
         subs_(subs),
         clusters_(clusters),
-        stride_(round_up(args.dsub, kPiece)),
-        sums_(subs.size() * clusters.size() * stride_),
+        converted_(args.dsub),
+        sums_(subs.size() * clusters.size() * args.dsub),
         totals_(subs.size() * clusters.size()) {}
 
   template <class T>
@@ -39,18 +39,17 @@ class ClusterSums {
       args_.totals[cluster] = static_cast<float>(total);
       for (int64_t i = 0; i < args_.dsub; ++i) {
         args_.means[cluster * args_.dsub + i] =
-            total > 0 ? static_cast<float>(sums_[slot * stride_ + i] / total) : 0;
+            total > 0 ? static_cast<float>(sums_[slot * args_.dsub + i] / total) : 0;
       }
     }
   }
 
  private:
-  static constexpr int64_t kRows = 256;
-  static constexpr int64_t kPiece = std::min<int64_t>(4, kLanes / 2);
+  static constexpr int64_t kRows = 64;
 
   template <class T>
   void add_members(const T* x, int64_t sub, Range rows) {
-    const int64_t dsub = args_.dsub;
+    const int64_t first_slot = (sub - subs_.begin) * clusters_.size() - clusters_.begin;
     std::array<int64_t, kRows> members;
     int64_t count = 0;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -58,39 +57,49 @@ class ClusterSums {
       const auto place = static_cast<uint64_t>(args_.labels[members[count]] - clusters_.begin);
       count += place < static_cast<uint64_t>(clusters_.size());
     }
-    for (int64_t i = 0; i < count; ++i) {
-      constexpr int64_t kAhead = 6;
-      prefetch(x + members[std::min(i + kAhead, count - 1)] * dsub,
-               std::min<int64_t>(dsub * int64_t{sizeof(T)}, 512));
-      const int64_t at = members[i];
-      const int64_t slot =
-          (sub - subs_.begin) * clusters_.size() + args_.labels[at] - clusters_.begin;
-      const double weight = args_.weights != nullptr ? args_.weights[at] : 1;
-      totals_[slot] += weight;
-      double* sum = &sums_[slot * stride_];
-      for (int64_t j = 0; j < dsub; j += kPiece) {
-        using Doubles = Vector<double, kPiece>;
-        const F32 values = load_floats(x + at * dsub + j, std::min(kPiece, dsub - j));
-        const auto wide = __builtin_convertvector(load<Vector<float, kPiece>>(&values), Doubles);
-        store(sum + j, load<Doubles>(sum + j) + weight * wide);
+    with_constant<2, 4, 8>(args_.dsub, [&](auto dsub) {
+      for (int64_t i = 0; i < count; ++i) {
+        constexpr int64_t kAhead = 6;
+        if (dsub >= 16) {
+          prefetch(x + members[std::min(i + kAhead, count - 1)] * dsub,
+                   std::min<int64_t>(dsub * int64_t{sizeof(T)}, 512));
+        }
+        const int64_t at = members[i];
+        const int64_t slot = first_slot + args_.labels[at];
+        const double weight = args_.weights != nullptr ? args_.weights[at] : 1;
+        totals_[slot] += weight;
+        add_weighted(as_floats(x + at * dsub), dsub, weight, &sums_[slot * dsub]);
       }
-    }
+    });
+  }
+
+  static void add_weighted(const float* values, auto count, double weight, double* sums) {
+    for (int64_t i = 0; i < count; ++i) sums[i] += weight * values[i];
+  }
+
+  template <class T>
+  const float* as_floats(const T* values) {
+    if constexpr (std::is_same_v<T, float>) return values;
+    for_each_vector(args_.dsub, [&](int64_t i, auto lanes) {
+      store(&converted_[i], load_floats(values + i, lanes));
+    });
+    return converted_.data();
   }
 
   const CentroidMeans& args_;
   Range subs_;
   Range clusters_;
-  int64_t stride_;
-  std::vector<double> sums_;  // (subs, clusters, stride)
+  Buffer<float> converted_;
+  std::vector<double> sums_;  // (subs, clusters, dsub)
   std::vector<double> totals_;
 };
 
 }  // namespace
 
-void centroid_means(CpuContext& context, const CentroidMeans& args) {
+void centroid_means(const CpuContext& context, const CentroidMeans& args) {
   constexpr int64_t kMaxSums = 1 << 18;
   const int64_t threads = threads_for(context, static_cast<double>((args.rows + args.k) * args.m) *
-                                                   static_cast<double>(8 + args.dsub / 2));
+                                                   (8 + static_cast<double>(args.dsub) / 2));
   const int64_t sums_per_sub = args.k * (args.dsub + 4);
   const int64_t sub_parts = std::min(args.m, std::max(threads, args.m * sums_per_sub / kMaxSums));
   const int64_t cluster_parts =

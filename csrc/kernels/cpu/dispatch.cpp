@@ -23,13 +23,12 @@
 
 namespace torchpq {
 
-// The features tested here are those that setup.py compiles each set with.
+// The features tested here are those that setup.py compiles each set with. F16C comes with FMA.
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> sets{"portable"};
 #ifdef __x86_64__
   if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-        __builtin_cpu_supports("f16c") && __builtin_cpu_supports("bmi") &&
-        __builtin_cpu_supports("bmi2"))) {
+        __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2"))) {
     return sets;
   }
   sets.emplace_back("avx2");
@@ -76,12 +75,13 @@ void use_instruction_set(const std::string& name) {
   }
 #define TORCHPQ_ADDRESS(set, op) &set::op,
 #define TORCHPQ_DISPATCH(op, Args)                                                  \
-  using op##_kernel = void(CpuContext&, const Args&);                               \
+  using op##_kernel = void(const CpuContext&, const Args&);                         \
   TORCHPQ_EACH_SET(TORCHPQ_DECLARE, op)                                             \
   void op(CpuContext& context, const Args& args) {                                  \
     std::array{TORCHPQ_EACH_SET(TORCHPQ_ADDRESS, op)}[chosen_set()](context, args); \
   }
 
+// NOLINTBEGIN(misc-const-correctness): the contracts fix the signature.
 TORCHPQ_DISPATCH(adc_scan, AdcScan)
 TORCHPQ_DISPATCH(adc_table, AdcTable)
 TORCHPQ_DISPATCH(argmax, Argmax)
@@ -96,5 +96,6 @@ TORCHPQ_DISPATCH(pq_decode, PqDecode)
 TORCHPQ_DISPATCH(pq_encode, PqEncode)
 TORCHPQ_DISPATCH(pq_search, PqSearch)
 TORCHPQ_DISPATCH(unpack_codes, UnpackCodes)
+// NOLINTEND(misc-const-correctness)
 
 }  // namespace torchpq

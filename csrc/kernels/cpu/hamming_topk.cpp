@@ -7,48 +7,116 @@ namespace {
 
 I32 add_differences(I32 sum, I32 a, I32 b) { return sum + count_bits(a ^ b); }
 
-// Takes rows as they lie in memory, which suits few queries and wide codes.
+// Takes rows as they lie in memory, which suits few queries. `Meter` gives the distances of up to
+// kLanes rows, one to a lane.
+template <class Meter>
 class RowScanner final : public Scanner {
  public:
-  explicit RowScanner(const HammingTopk& args) : args_(args) {}
+  explicit RowScanner(const HammingTopk& args) : args_(args), meter_(args) {}
 
   static Cycles cycles(const HammingTopk& args) {
-    const double per_pair = 8 + static_cast<double>(args.bytes) / 16;
-    return {.once = 0, .per_row = 0, .per_query = 50, .per_pair = per_pair};
+    if (!Meter::serves(args.bytes)) return kNever;
+    const double vectors = static_cast<double>(args.bytes) / kVectorBytes;
+    return {.once = 0, .per_row = 0, .per_query = 50, .per_pair = 0.5 + 3 * vectors};
   }
 
   void run(const Scan& scan, Leaders& leaders) override {
     for_each_tile(scan, tile_rows_for(args_.bytes), [&](Rows rows) {
       for (const uint32_t query : scan.queries) {
-        const uint8_t* bits = args_.queries + (scan.first_query + query) * args_.bytes;
-        const Key bar = leaders.bar(query);
-        int64_t kept = 0;
-        for (const uint32_t row : rows) {
-          keys_[kept] = make_key(distance(bits, args_.codes + row * args_.bytes), row);
-          kept += keys_[kept] < bar;
-        }
-        leaders.offer(query, std::span(keys_.data(), kept));
+        meter_.set_query(args_.queries + (scan.first_query + query) * args_.bytes);
+        leaders.offer(query, keys_below(leaders.bar(query), rows));
       }
     });
   }
 
  private:
-  uint32_t distance(const uint8_t* a, const uint8_t* b) const {
-    int64_t i = 0;
-    I32 sums{};
-    for (; i + kVectorBytes <= args_.bytes; i += kVectorBytes) {
-      sums = add_differences(sums, load<I32>(a + i), load<I32>(b + i));
+  [[gnu::flatten]] std::span<const Key> keys_below(Key bar, Rows rows) {
+    int64_t kept = 0;
+    for (int64_t first = 0; first < std::ssize(rows); first += kLanes) {
+      const int64_t count = std::min(kLanes, std::ssize(rows) - first);
+      const I32 distances = meter_.distances(rows.subspan(first, count));
+      LaneSet near = at_most(to_float(distances), splat(static_cast<float>(key_cost(bar))));
+      for (near &= kAllLanes >> (kLanes - count); near != 0; near &= near - 1) {
+        const int i = std::countr_zero(near);
+        keys_[kept] = make_key(distances[i], rows[first + i]);
+        kept += keys_[kept] < bar;
+      }
     }
-    uint32_t sum = reduce(sums, plus);
-    for (; i + 8 <= args_.bytes; i += 8) {
-      sum += std::popcount(load<uint64_t>(a + i) ^ load<uint64_t>(b + i));
-    }
-    for (; i < args_.bytes; ++i) sum += std::popcount<uint8_t>(a[i] ^ b[i]);
-    return sum;
+    return std::span(keys_).first(kept);
   }
 
   const HammingTopk& args_;
+  Meter meter_;
   std::array<Key, kTileRows> keys_;
+};
+
+// For rows of a vector or more. A row's last vector ends with it, so may overlap the one before.
+class WideMeter {
+ public:
+  static bool serves(int64_t bytes) { return bytes >= kVectorBytes; }
+
+  explicit WideMeter(const HammingTopk& args) : codes_(args.codes), bytes_(args.bytes) {
+    std::memset(&unread_, 0, round_up(bytes_, kVectorBytes) - bytes_);
+  }
+
+  void set_query(const uint8_t* query) { query_ = query; }
+
+  I32 distances(Rows rows) const {
+    return reduce_each([&](size_t i) { return i < rows.size() ? lanes_of(rows[i]) : I32{}; }, plus);
+  }
+
+ private:
+  I32 lanes_of(uint32_t row) const {
+    const uint8_t* code = codes_ + row * bytes_;
+    const int64_t last = bytes_ - kVectorBytes;
+    stream_ahead(code + last);
+    I32 sums = count_bits((load<I32>(query_ + last) ^ load<I32>(code + last)) & unread_);
+    for (int64_t i = 0; i < last; i += kVectorBytes) {
+      stream_ahead(code + i);
+      sums = add_differences(sums, load<I32>(query_ + i), load<I32>(code + i));
+    }
+    return sums;
+  }
+
+  I32 unread_ = ~I32{};  // the bytes of the last vector that no other covers
+  const uint8_t* codes_;
+  int64_t bytes_;
+  const uint8_t* query_ = nullptr;
+};
+
+// For rows of whole words that lie two or more to a vector.
+class NarrowMeter {
+ public:
+  static bool serves(int64_t bytes) {
+    return bytes >= 4 && bytes < kVectorBytes && kVectorBytes % bytes == 0;
+  }
+
+  explicit NarrowMeter(const HammingTopk& args)
+      : words_(args.bytes / 4), blocks_(args.codes, args.top.rows, args.bytes) {}
+
+  void set_query(const uint8_t* query) {
+    for (int64_t lane = 0; lane < kLanes; ++lane) {
+      query_[lane] = load<int32_t>(query + 4 * (lane & (words_ - 1)));
+    }
+  }
+
+  I32 distances(Rows rows) {
+    const uint8_t* codes = blocks_.block(rows);
+    const auto lanes_of = [&](int64_t vector) {
+      stream_ahead(codes + vector * kVectorBytes);
+      return count_bits(query_ ^ load<I32>(codes + vector * kVectorBytes));
+    };
+    I32 sums{};
+    unrolled<std::countr_zero(uint64_t{kLanes})>([&](auto power) {
+      if (words_ == 1 << power) sums = reduce_each<1 << power>(lanes_of, plus);
+    });
+    return sums;
+  }
+
+ private:
+  I32 query_{};  // repeated
+  int64_t words_;
+  ByteBlocks blocks_;
 };
 
 // Transposes a tile once for all its queries. Its estimates are the distances themselves.
@@ -57,34 +125,32 @@ class LaneScanner final : public Scanner {
   explicit LaneScanner(const HammingTopk& args)
       : args_(args),
         blocks_(args.codes, args.top.rows, args.bytes),
-        tile_(args.bytes),
+        tile_(args.bytes, tile_rows_for(args.bytes)),
         query_words_(kGroupQueries * tile_.words()) {}
 
   static Cycles cycles(const HammingTopk& args) {
     constexpr int64_t kMaxBytes = 1 << 14;
     if (args.bytes > kMaxBytes) return kNever;
     const auto bytes = static_cast<double>(args.bytes);
-    return {
-        .once = 2000, .per_row = 1 + bytes / 16, .per_query = 100, .per_pair = 0.2 + bytes / 40};
+    return {.once = 2000, .per_row = 1 + bytes / 8, .per_query = 100, .per_pair = 0.2 + bytes / 40};
   }
 
   void run(const Scan& scan, Leaders& leaders) override {
-    for_each_tile(scan, tile_.capacity(), [&](Rows rows) {
+    for_each_tile(scan, tile_rows_for(args_.bytes), [&](Rows rows) {
       fill(rows);
-      for (size_t first = 0; first < scan.queries.size(); first += kGroupQueries) {
-        const size_t count = std::min<size_t>(kGroupQueries, scan.queries.size() - first);
-        measure(scan.first_query, scan.queries.subspan(first, count));
-        for (size_t i = 0; i < count; ++i) {
-          offer(scan.queries[first + i], rows, distances_[i], leaders);
-        }
-      }
+      for_each_group(scan, [&](auto group, auto /*next_group*/) {
+        measure(scan.first_query, group);
+        for (size_t i = 0; i < group.size(); ++i) offer(group[i], rows, distances_[i], leaders);
+      });
     });
   }
 
  private:
   void fill(Rows rows) {
     for (int64_t first = 0; first < std::ssize(rows); first += kBlockRows) {
-      tile_.set_block(first, blocks_.block(rows.subspan(first)), args_.bytes);
+      const uint8_t* block = blocks_.block(rows.subspan(first));
+      prefetch(block + 2 * kBlockRows * args_.bytes, kBlockRows * args_.bytes);
+      tile_.set_block(first, block, args_.bytes);
     }
     const auto own_bytes = static_cast<int32_t>(~0U >> 8 * (4 * tile_.words() - args_.bytes));
     tile_.finish(std::ssize(rows), [&](int64_t vector) {
@@ -139,11 +205,12 @@ class HammingMethod final : public Method {
 
 }  // namespace
 
-void hamming_topk(CpuContext& context, const HammingTopk& args) {
-  HammingMethod<RowScanner> by_rows(args);
-  HammingMethod<LaneScanner> by_lanes(args);
-  search(context, args.top, all_rows(args.top.rows), std::array<Method*, 2>{&by_rows, &by_lanes},
-         Metric::kL2, args.sorted);
+void hamming_topk(const CpuContext& context, const HammingTopk& args) {
+  HammingMethod<RowScanner<WideMeter>> wide(args);
+  HammingMethod<RowScanner<NarrowMeter>> narrow(args);
+  HammingMethod<LaneScanner> in_lanes(args);
+  search(context, args.top, all_rows(args.top.rows),
+         std::array<Method*, 3>{&wide, &narrow, &in_lanes}, Metric::kL2, args.sorted);
 }
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -126,6 +126,6 @@ void strided_knn(const CpuContext& context, const Knn& args, int64_t query_strid
          args.metric);
 }
 
-void knn(CpuContext& context, const Knn& args) { strided_knn(context, args, args.dim); }
+void knn(const CpuContext& context, const Knn& args) { strided_knn(context, args, args.dim); }
 
 }  // namespace torchpq::TORCHPQ_SET

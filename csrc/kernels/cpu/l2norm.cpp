@@ -2,7 +2,6 @@
 // terms, the values are read again, scaled.
 #include "kernels/l2norm.h"
 
-#include <array>
 #include <functional>
 
 #include "kernels/cpu/row_reduction.h"
@@ -83,17 +82,15 @@ double norm_of(Squares squares, bool squared) {
                  : std::sqrt(squares.sum) / squares.scale;
 }
 
-// Up to kLanes rows, which share the work of adding across lanes.
+// Up to kLanes rows.
 template <class T>
 [[gnu::flatten]] void short_rows(const T* x, int64_t rows, int64_t width, bool squared,
                                  Norm<T>* norms) {
   LaneSet suspects = (LaneSet{1} << rows) - 1;
   if constexpr (!std::is_same_v<T, double>) {
-    std::array<F32, kLanes> lanes;
-    for (int64_t row = 0; row < kLanes; ++row) {
-      lanes[row] = row < rows ? lane_squares(x + row * width, width, std::identity{}) : F32{};
-    }
-    const F32 sums = reduce_each([&](int64_t row) { return lanes[row]; }, plus);
+    const F32 sums = reduce_rows(
+        x, rows, width, plus, [](F32 values) { return values * values; },
+        [&](const T* row) { return lane_squares(row, width, std::identity{}); });
     store_first(norms, squared ? sums : square_root(sums), rows);
     suspects &= at_most(sums, splat(kSmallSum<float>)) | at_most(splat(kLargeSum<float>), sums);
   }
@@ -105,7 +102,7 @@ template <class T>
 
 }  // namespace
 
-void l2norm(CpuContext& context, const L2norm& args) {
+void l2norm(const CpuContext& context, const L2norm& args) {
   with_type_or_double(args.x, [&]<class T>(const T* x) {
     auto* norms = static_cast<Norm<T>*>(args.norms);
     if (args.width > kPieceWidth) {

@@ -1,5 +1,6 @@
 #include "kernels/lsh_encode.h"
 
+#include "kernels/cpu/buffer.h"
 #include "kernels/cpu/floats.h"
 #include "kernels/cpu/threads.h"
 
@@ -11,6 +12,7 @@ template <class T, class Count>
 uint64_t sign_bytes(const T* x, Count count) {
   uint64_t bits = 0;
   for_each_vector(count, [&](int64_t i, auto lanes) {
+    stream_ahead(x + i);
     const F32 values = load_floats(x + i, lanes);
     bits |= uint64_t{at_most(F32{}, values) & ~at_most(values, F32{})} << i;
   });
@@ -30,7 +32,7 @@ template <class T>
 
 }  // namespace
 
-void lsh_encode(CpuContext& context, const LshEncode& args) {
+void lsh_encode(const CpuContext& context, const LshEncode& args) {
   const int64_t bytes = ceil_div<int64_t>(args.width, 8);
   with_type(args.x, [&](const auto* x) {
     if (args.width % 8 == 0) {

@@ -10,7 +10,7 @@
 
 namespace torchpq::TORCHPQ_SET {
 
-void pack_codes(CpuContext& context, const PackCodes& args) {
+void pack_codes(const CpuContext& context, const PackCodes& args) {
   const CodeFormat format = args.format;
   for_each_item(context, args.rows, 2 * format.m, [&](int64_t row) {
     const int64_t* indices = args.indices + row * format.m;
@@ -27,7 +27,7 @@ void pack_codes(CpuContext& context, const PackCodes& args) {
   });
 }
 
-void unpack_codes(CpuContext& context, const UnpackCodes& args) {
+void unpack_codes(const CpuContext& context, const UnpackCodes& args) {
   const int64_t m = args.format.m;
   with_constant<4, 8>(args.format.bits, [&](auto bits) {
     for_each_item(context, args.rows, 2 * m, [&, m](int64_t row) {

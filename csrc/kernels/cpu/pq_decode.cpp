@@ -39,7 +39,7 @@ void decode_rows(PqDecode args, Range rows, Bits bits, Size size) {
 
 }  // namespace
 
-void pq_decode(CpuContext& context, const PqDecode& args) {
+void pq_decode(const CpuContext& context, const PqDecode& args) {
   for_each_range(
       context, args.rows, args.format.m * (2 + args.codeword_bytes / 8), [&](Range rows) {
         with_constant<4, 8>(args.format.bits, [&](auto bits) {

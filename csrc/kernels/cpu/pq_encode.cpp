@@ -170,7 +170,7 @@ void encode_by_search(const CpuContext& context, const PqEncode& args) {
 }  // namespace
 
 // The choice rests on the codebook alone, so a row's code does not depend on its batch.
-void pq_encode(CpuContext& context, const PqEncode& args) {
+void pq_encode(const CpuContext& context, const PqEncode& args) {
   const Codebook& book = args.codebook;
   if (book.dsub > Shortcut::kMaxDsub || (book.dsub >= 32 && book.dsub * book.ksub > 1 << 14)) {
     encode_by_search(context, args);

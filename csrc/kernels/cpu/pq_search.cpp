@@ -44,11 +44,11 @@ void check_lists(const CpuContext& context, const IvfpqSearch& args) {
 
 }  // namespace
 
-void pq_search(CpuContext& context, const PqSearch& args) {
+void pq_search(const CpuContext& context, const PqSearch& args) {
   search_codes(context, args, all_rows(args.top.rows), nullptr);
 }
 
-void ivfpq_search(CpuContext& context, const IvfpqSearch& args) {
+void ivfpq_search(const CpuContext& context, const IvfpqSearch& args) {
   check_lists(context, args);
   const Lists lists{args.list_starts, args.list_ends, args.lists, args.probes, args.nprobe};
   search_codes(context, args.search, lists, args.centroids);

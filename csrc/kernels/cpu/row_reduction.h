@@ -1,6 +1,7 @@
 // What l2norm and argmax share: they read each value once, and are bound by memory.
 #pragma once
 
+#include <array>
 #include <span>
 #include <vector>
 
@@ -36,25 +37,23 @@ void reduce_in_pieces(const CpuContext& context, int64_t rows, int64_t width,
                 [&](int64_t row) { finish(row, std::span(&results[row * pieces], pieces)); });
 }
 
-constexpr int even_lane(int lane) { return 2 * lane; }
-constexpr int odd_lane(int lane) { return 2 * lane + 1; }
-
-// Lane i of the result combines all lanes of vector_of(first + i), for a few operations each.
-template <int64_t count = kLanes, class VectorOf, class Combine>
-[[gnu::always_inline]] inline auto reduce_each(const VectorOf& vector_of, Combine combine,
-                                               int64_t first = 0) {
-  if constexpr (count == 1) {
-    return vector_of(first);
-  } else {
-    const auto a = reduce_each<count / 2>(vector_of, combine, first);
-    const auto b = reduce_each<count / 2>(vector_of, combine, first + count / 2);
-    return combine(shuffle<even_lane>(a, b), shuffle<odd_lane>(a, b));
+// One result in each lane for up to kLanes rows, which so share the work of combining lanes. A row
+// gives of_row(row), or of_vector(its values) if they fit one vector; they must then agree.
+template <class T, class Combine, class OfVector, class OfRow>
+F32 reduce_rows(const T* x, int64_t rows, int64_t width, Combine combine, const OfVector& of_vector,
+                const OfRow& of_row) {
+  if (rows == kLanes && width <= kLanes) {
+    return reduce_each(
+        [&](int64_t row) {
+          stream_ahead(x + row * width);
+          return of_vector(load_floats(x + row * width, width));
+        },
+        combine);
   }
-}
-
-// The processor's own prefetching stops at each page.
-inline void stream_ahead(const void* from) {
-  __builtin_prefetch(static_cast<const char*>(from) + 2048);
+  std::array<F32, kLanes> lanes;
+  for (int64_t row = 0; row < kLanes; ++row)
+    lanes[row] = row < rows ? of_row(x + row * width) : F32{};
+  return reduce_each([&](int64_t row) { return lanes[row]; }, combine);
 }
 
 }  // namespace torchpq::TORCHPQ_SET

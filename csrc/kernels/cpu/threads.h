@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <thread>
 
 #include "kernels/context.h"
 #include "kernels/types.h"
@@ -34,6 +35,24 @@ struct Range {
 inline int64_t threads_for(const CpuContext& context, double cycles) {
   return static_cast<int64_t>(std::clamp<double>(cycles / kCyclesPerThread, 1, context.threads()));
 }
+
+// For sections far shorter than the sleep and wake of a mutex.
+class SpinLock {
+ public:
+  void lock() {
+    constexpr int kSpinsPerYield = 1 << 14;
+    while (held_.exchange(true, std::memory_order_acquire)) {
+      for (int64_t spins = 1; held_.load(std::memory_order_relaxed); ++spins) {
+        if (spins % kSpinsPerYield == 0) std::this_thread::yield();
+      }
+    }
+  }
+
+  void unlock() { held_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> held_ = false;
+};
 
 // Hands out 0 to count - 1, each once.
 class Queue {

@@ -79,8 +79,8 @@ Shortcut::Grid Shortcut::round_codewords(int64_t sub) {
   for (int64_t code = 0; code < ksub; ++code) {
     square = greater(score_of<Metric::kL2>(centre, values + code * dsub, dsub), square);
   }
-  // Beyond these sizes float32 distances vanish or overflow, and tie. A NaN spoils the centre.
-  if (!(square > 1e-24F && square < 1e30F)) return {0, kNan};
+  // Beyond these sizes float32 distances vanish or overflow, and tie. A NaN leaves `square` 0.
+  if (square < 1e-24F || square > 1e30F) return {0, kNan};
   const float scale = kCodewordRadius / std::sqrt(square);
 
   float worst = 0;

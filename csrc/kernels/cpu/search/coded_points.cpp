@@ -7,34 +7,31 @@
 namespace torchpq::TORCHPQ_SET {
 namespace {
 
-// A codeword's terms are summed in pieces of 8, 4, 2 and 1 floats, each size in its own lanes.
-template <Metric metric>
-struct PiecewiseSum {
-  template <class Dsub>
-  void add(const float* x, const float* word, Dsub dsub) {
-    int64_t i = 0;
-    const auto add_piece = [&]<class V>(V& sum) {
-      const V a = load<V>(x + i);
-      const V b = load<V>(word + i);
-      sum += metric == Metric::kL2 ? (a - b) * (a - b) : a * b;
-      i += sizeof(V) / sizeof(float);
-    };
-    while (i + kWidest <= dsub) add_piece(widest);
-    if (kWidest > 4 && (dsub & 4) != 0) add_piece(fours);
-    if ((dsub & 2) != 0) add_piece(twos);
-    if ((dsub & 1) != 0) add_piece(ones);
+// Adds the terms of one codeword to sums that are as wide as it is, or else to a whole vector.
+template <Metric metric, class Sum>
+Sum add_codeword(Sum sum, const float* x, const float* word, auto dsub) {
+  if constexpr (std::is_same_v<Sum, F32>) {
+    for_each_vector(dsub, [&](int64_t i, auto lanes) {
+      sum = add_term<metric>(sum, load_floats(x + i, lanes), load_floats(word + i, lanes));
+    });
+    return sum;
+  } else {
+    const Sum a = load<Sum>(x);
+    const Sum b = load<Sum>(word);
+    return sum + (metric == Metric::kL2 ? (a - b) * (a - b) : a * b);
   }
+}
 
-  float total() const {
-    return reduce(widest, plus) + reduce(fours, plus) + reduce(twos, plus) + ones;
+template <class Dsub>
+auto zero_sum(Dsub /*dsub*/) {
+  if constexpr (std::is_integral_v<Dsub>) {
+    return F32{};
+  } else if constexpr (Dsub::value == 1) {
+    return 0.0F;
+  } else {
+    return Vector<float, std::min(Dsub::value, kLanes)>{};
   }
-
-  static constexpr int64_t kWidest = std::min<int64_t>(kLanes, 8);
-  Vector<float, kWidest> widest{};
-  Vector<float, 4> fours{};
-  Vector<float, 2> twos{};
-  float ones = 0;
-};
+}
 
 template <Metric metric, class Bits, class Dsub>
 [[gnu::flatten]] void score_codes(const PqSearch& args, Bits bits, Dsub dsub, const float* query,
@@ -43,19 +40,19 @@ template <Metric metric, class Bits, class Dsub>
   const int64_t bytes = args.format.bytes();
   for (const uint32_t row : rows) {
     const uint8_t* codes = args.codes + row * bytes;
-    const auto add = [&](PiecewiseSum<metric>& sum, int64_t sub) {
+    const auto add = [&](auto sum, int64_t sub) {
       const int64_t word = (sub << bits) + read_code(codes, sub, bits);
-      sum.add(query + sub * dsub, args.codebook.data + word * dsub, dsub);
+      return add_codeword<metric>(sum, query + sub * dsub, args.codebook.data + word * dsub, dsub);
     };
     // Two sums, so that neither waits for its last addition.
-    PiecewiseSum<metric> even;
-    PiecewiseSum<metric> odd;
+    auto even = zero_sum(dsub);
+    auto odd = even;
     for (int64_t pair = 0; pair < m / 2; ++pair) {
-      add(even, 2 * pair);
-      add(odd, 2 * pair + 1);
+      even = add(even, 2 * pair);
+      odd = add(odd, 2 * pair + 1);
     }
-    if (m % 2 != 0) add(even, m - 1);
-    *scores++ = even.total() + odd.total();
+    if (m % 2 != 0) even = add(even, m - 1);
+    *scores++ = reduce(even + odd, plus);
   }
 }
 

@@ -18,9 +18,11 @@ void ListQuery::set(const Scan& scan, uint32_t query) {
 
 double ListQuery::ceiling(const Leaders& leaders, double magnitude) const {
   const Key bar = leaders.bar(query_);
-  const double worst = bar == kNoKey ? kInfinity : from_ordered_bits(key_cost(bar));
+  const double worst = from_ordered_bits(key_cost(bar));
+  if (bar == kNoKey || worst > 0x1p126) return kNan;
   const double underflow = static_cast<double>(search_.dim + 1) * 0x1p-124;
   const double error = sum_error(search_.dim);
+
   if (search_.metric == Metric::kL2) return (worst + underflow) * (1 + error);
   // A partial sum that overflows could give any row the best score.
   if (!(magnitude + std::abs(base_) < 0x1p126)) return kNan;

@@ -14,7 +14,7 @@ inline int64_t bytes_of(Width width) { return static_cast<int64_t>(width); }
 // The largest magnitude of a rounded value: it fits its width, and a product of two rows fits
 // int32.
 inline float levels_for(Width width, int64_t dim) {
-  const double fits_sum = std::floor(std::sqrt(INT32_MAX / static_cast<double>(dim)));
+  const double fits_sum = std::floor(std::sqrt(INT32_MAX / static_cast<double>(dim + 4)));
   return static_cast<float>(std::min<double>(width == Width::kInt8 ? 127 : 8191, fits_sum));
 }
 

@@ -1,6 +1,7 @@
 #include "kernels/cpu/search/leaders.h"
 
 #include <array>
+#include <mutex>
 #include <numeric>
 
 namespace torchpq::TORCHPQ_SET {
@@ -98,7 +99,9 @@ int64_t Leaders::bytes_per_query(int64_t k) {
   return static_cast<int64_t>(sizeof(Board) + sizeof(Key) * capacity_for(k));
 }
 
-void Leaders::reset(int64_t query) { std::construct_at(&boards_[query]); }
+void Leaders::reset(int64_t query, Key bar) {
+  std::construct_at(&boards_[query])->bar.store(bar, std::memory_order_relaxed);
+}
 
 void Leaders::keep_best(Board& board, Key* keys) const {
   const std::span<const Key> all(keys, board.count);
@@ -116,7 +119,7 @@ void Leaders::offer(int64_t query, std::span<const Key> keys) {
   if (keys.empty()) return;
   Board& board = boards_[query];
   Key* own = &keys_[query * capacity_];
-  const std::scoped_lock lock(board.mutex);
+  const std::scoped_lock lock(board.lock);
   if (k_ <= kMaxSortedK) {
     for (const Key key : keys) {
       if (board.count < k_) {
@@ -137,16 +140,19 @@ void Leaders::offer(int64_t query, std::span<const Key> keys) {
   }
 }
 
+Key Leaders::tighten(int64_t query) {
+  if (boards_[query].count > k_) keep_best(boards_[query], &keys_[query * capacity_]);
+  return bar(query);
+}
+
 int64_t Leaders::finish(int64_t query, bool by_row, Key* sorted) {
-  Board& board = boards_[query];
-  Key* own = &keys_[query * capacity_];
-  if (board.count > k_) keep_best(board, own);
-  const std::span<Key> best(own, board.count);
+  tighten(query);
+  const std::span<Key> best(&keys_[query * capacity_], boards_[query].count);
   if (by_row) {
     for (Key& key : best) key = std::rotl(key, 32);
   }
   sort_into(best, sorted);
-  return board.count;
+  return std::ssize(best);
 }
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -5,11 +5,11 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <span>
 
 #include "kernels/cpu/buffer.h"
 #include "kernels/cpu/simd/vector.h"
+#include "kernels/cpu/threads.h"
 
 namespace torchpq::TORCHPQ_SET {
 
@@ -39,15 +39,22 @@ class Leaders {
 
   int64_t k() const { return k_; }
 
-  // Forgets the query's rows. Must precede any other use of it.
-  void reset(int64_t query);
+  // Forgets the query's rows. Must precede any other use of it. Keys from `bar` up are not wanted.
+  void reset(int64_t query, Key bar = kNoKey);
 
-  // No key from this one up can be among the query's best k. kNoKey until k have been offered.
+  bool has_k(int64_t query) const { return boards_[query].count >= k_; }
+
+  // No key from this one up can be among the query's best k.
   Key bar(int64_t query) const { return boards_[query].bar.load(std::memory_order_relaxed); }
 
   void prefetch_bar(int64_t query) const { __builtin_prefetch(&boards_[query]); }
 
+  // The keys must be below a bar that the query has had.
   void offer(int64_t query, std::span<const Key> keys);
+
+  // Lowers the bar to the query's k-th key, if it has one, and returns the bar. Not for use while
+  // others offer, and nor is finish().
+  Key tighten(int64_t query);
 
   // Writes the query's best keys, at most k, in ascending order and returns how many. With
   // `by_row`, the halves of each key are swapped first.
@@ -57,7 +64,7 @@ class Leaders {
   struct alignas(kCacheLine) Board {
     std::atomic<Key> bar = kNoKey;
     int64_t count = 0;
-    std::mutex mutex;
+    SpinLock lock;
   };
 
   void keep_best(Board& board, Key* keys) const;

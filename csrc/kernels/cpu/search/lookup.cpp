@@ -78,12 +78,13 @@ class ByteTable {
   float scale_ = 0;
 };
 
-// The codes of one sub-quantizer, from the transposed bytes of a block.
-template <class Bits>
-U8 codes_of(const U8* columns, uint64_t sub, Bits bits) {
-  if (bits == 8) return columns[sub];
-  const U8* column = columns + sub * bits / 8;
-  const uint64_t shift = sub * bits % 8;
+// Each further bit doubles the lookups in a vector. Beyond this many, scalar loads are faster.
+constexpr int kMaxShuffledBits = kLookupBits > 0 ? kLookupBits + 3 : 0;
+
+// Up to 8 bits of each row, from the transposed bytes of a block.
+U8 bits_at(const U8* columns, uint64_t first, auto bits) {
+  const U8* column = columns + first / 8;
+  const uint64_t shift = first % 8;
   U8 codes = std::bit_cast<U8>(std::bit_cast<U16>(column[0]) >> shift);
   if (shift + bits > 8) {
     const auto own = static_cast<uint8_t>(0xff >> shift);
@@ -91,6 +92,22 @@ U8 codes_of(const U8* columns, uint64_t sub, Bits bits) {
     codes = (codes & own) | (next & static_cast<uint8_t>(~own));
   }
   return codes & static_cast<uint8_t>((1 << bits) - 1);
+}
+
+// The entries that the rows of a block name in the table of one sub-quantizer.
+U8 entries_of(const U8* columns, uint64_t sub, auto bits, const uint8_t* table) {
+  if (bits <= kLookupBits) {
+    return lookup(table, bits == 8 ? columns[sub] : bits_at(columns, sub * bits, bits), bits);
+  }
+  const int page_bits = std::max<int>(bits - kLookupBits, 0);
+  const U8 low = bits_at(columns, sub * bits, Constant<kLookupBits>{});
+  const U8 pages = bits_at(columns, sub * bits + kLookupBits, page_bits);
+  U8 entries = lookup(table, low, kLookupBits);
+  for (int page = 1; page < 1 << page_bits; ++page) {
+    const U8 own = lookup(table + (page << kLookupBits), low, kLookupBits);
+    entries = pages == static_cast<uint8_t>(page) ? own : entries;
+  }
+  return entries;
 }
 
 class LookupScanner final : public Scanner {
@@ -136,12 +153,12 @@ class LookupScanner final : public Scanner {
       F32* sums = &estimates_.of[first / kLanes];
       with_constant<4, 8>(format_.bits, [&](auto bits) {
         if constexpr (kLookupBits > 0) {
-          if (bits <= kLookupBits) return sum_by_shuffles(block, bits, sums);
+          if (bits <= kMaxShuffledBits) return sum_by_shuffles(block, bits, sums);
         }
         sum_one_by_one(block, bits, sums);
       });
     }
-    for (int64_t row = count; row % kLanes != 0; ++row)
+    for (int64_t row = count; row % kBlockRows != 0; ++row)
       estimates_.of[row / kLanes][row % kLanes] = kNan;
     F32 least = splat(kInfinity);
     for (int64_t i = 0; i < ceil_div(count, kLanes); ++i) least = lesser(estimates_.of[i], least);
@@ -165,9 +182,9 @@ class LookupScanner final : public Scanner {
       U16 both{};
       U16 odd{};
       const auto add = [&](int64_t sub) {
-        prefetch_ahead(block, sub);
+        stream_ahead(block + sub * bits * (kBlockRows / 8));
         const U16 entries =
-            std::bit_cast<U16>(lookup(table + sub * stride, codes_of(columns, sub, bits), bits));
+            std::bit_cast<U16>(entries_of(columns, sub, bits, table + sub * stride));
         both += entries;
         odd += entries >> 8;
       };
@@ -184,12 +201,6 @@ class LookupScanner final : public Scanner {
       totals[3] += odd_sums >> 16;
     }
     unrolled<4>([&](auto i) { sums[i] = to_float(std::bit_cast<I32>(totals[i])); });
-  }
-
-  // Over all of a block's sub-quantizers, asks for the whole of a later block.
-  void prefetch_ahead(const uint8_t* block, int64_t sub) const {
-    __builtin_prefetch(block + 2 * kBlockRows * format_.bytes() +
-                       sub * format_.bits * kBlockRows / 8);
   }
 
   template <class Bits>
@@ -231,9 +242,9 @@ Cycles LookupMethod::cycles() const {
   const auto m = static_cast<double>(book.m);
   const int bits = args_.format.bits;
   const auto vectors = static_cast<double>(ceil_div(book.ksub, kLanes));
-  const double per_code = bits <= kLookupBits ? 0.02 * bits * 64 / kVectorBytes
-                          : bits == 8         ? 0.8
-                                              : 2;
+  const double shuffles = 5 + std::ldexp(4, bits - kLookupBits);
+  const double scalar = bits == 4 || bits == 8 ? 1 : 3;
+  const double per_code = bits <= kMaxShuffledBits ? shuffles / kVectorBytes : scalar;
   const double values = vectors * static_cast<double>(book.dim());
   return {.once = 10 * values,
           .per_row = 0,

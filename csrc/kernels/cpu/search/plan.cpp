@@ -1,13 +1,28 @@
 #include "kernels/cpu/search/plan.h"
 
+#include <array>
 #include <numeric>
 
 namespace torchpq::TORCHPQ_SET {
 
-Plan::Plan(const CpuContext& context, const Lists& lists, Range batch,
+namespace {
+
+// For a large k it pays to scan each query's first few lists ahead of all others, though those
+// lists are then read twice. Returns how many.
+int64_t early_probes(const Lists& lists, int64_t k) {
+  constexpr int64_t kMinK = 32;
+  if (k < kMinK || lists.nprobe < 4) return 0;
+  const int64_t rows = std::transform_reduce(lists.ends, lists.ends + lists.count, lists.starts,
+                                             int64_t{1}, std::plus{}, std::minus{});
+  return std::min(ceil_div(4 * k, ceil_div(rows, lists.count + 1)), lists.nprobe / 4);
+}
+
+}  // namespace
+
+Plan::Plan(const CpuContext& context, const Lists& lists, int64_t queries, int64_t k,
            std::span<const Cycles> methods)
-    : queries_(batch.size() * lists.nprobe) {
-  group_by_list(context, lists, batch);
+    : queries_(queries * lists.nprobe) {
+  group_by_list(context, lists, queries, early_probes(lists, k));
   const double cycles = choose_methods(methods);
   threads_ = threads_for(context, cycles);
 
@@ -19,7 +34,8 @@ Plan::Plan(const CpuContext& context, const Lists& lists, Range batch,
 }
 
 // A counting sort, in which each thread counts and then places its own part of the queries.
-void Plan::group_by_list(const CpuContext& context, const Lists& lists, Range batch) {
+void Plan::group_by_list(const CpuContext& context, const Lists& lists, int64_t queries,
+                         int64_t early) {
   const auto add_group = [&](int64_t list, int64_t begin, int64_t end, double mean_rank) {
     const Range rows{lists.starts[list], lists.ends[list]};
     if (rows.size() == 0) return;
@@ -27,29 +43,33 @@ void Plan::group_by_list(const CpuContext& context, const Lists& lists, Range ba
   };
   if (lists.nprobe == 0) return;
   if (lists.probes == nullptr) {
-    std::iota(queries_.data(), &queries_[batch.size()], 0);
-    add_group(0, 0, batch.size(), 0);
+    std::iota(queries_.data(), &queries_[queries], 0);
+    add_group(0, 0, queries, 0);
     return;
   }
 
   struct Tally {
     uint32_t count = 0;  // once counted, where the part's next query goes
-    uint32_t last_visit = 0;
     float ranks = 0;
   };
-  const int64_t pairs = batch.size() * lists.nprobe;
-  const int64_t parts = std::clamp<int64_t>(pairs / (4 * lists.count + 4096), 1, context.threads());
-  std::vector<Tally> tallies(parts * lists.count);
+  struct ListTally {
+    std::array<Tally, 2> rounds;  // early probes, then the others
+    uint32_t last_visit = 0;      // finds a query's repeated probes
+  };
+  const int64_t pairs = queries * lists.nprobe;
+  const int64_t parts = std::clamp<int64_t>(pairs / (2 * lists.count + 4096), 1, context.threads());
+  std::vector<ListTally> tallies(parts * lists.count);
   const auto for_each_pair = [&](int64_t pass, const auto& body) {
     for_each_item(context, parts, 5 * pairs / parts, [&](int64_t part) {
-      const Range own = Range{0, batch.size()}.part(part, parts);
+      const Range own = Range{0, queries}.part(part, parts);
       for (int64_t query = own.begin; query < own.end; ++query) {
         const auto visit = static_cast<uint32_t>(2 * query + pass);
         for (int64_t rank = 0; rank < lists.nprobe; ++rank) {
-          const int64_t list = lists.probes[(batch.begin + query) * lists.nprobe + rank];
+          const int64_t list = lists.probes[query * lists.nprobe + rank];
           if (list < 0) continue;
-          Tally& tally = tallies[part * lists.count + list];
-          if (std::exchange(tally.last_visit, visit) != visit) body(tally, query, rank);
+          ListTally& tally = tallies[part * lists.count + list];
+          if (std::exchange(tally.last_visit, visit) == visit) continue;
+          body(tally.rounds[rank < early ? 0 : 1], query, rank);
         }
       }
     });
@@ -60,15 +80,17 @@ void Plan::group_by_list(const CpuContext& context, const Lists& lists, Range ba
     tally.ranks += static_cast<float>(rank);
   });
   uint32_t end = 0;
-  for (int64_t list = 0; list < lists.count; ++list) {
-    const uint32_t begin = end;
-    double ranks = 0;
-    for (int64_t part = 0; part < parts; ++part) {
-      Tally& tally = tallies[part * lists.count + list];
-      end += std::exchange(tally.count, end);
-      ranks += tally.ranks;
+  for (int round = early > 0 ? 0 : 1; round < 2; ++round) {
+    for (int64_t list = 0; list < lists.count; ++list) {
+      const uint32_t begin = end;
+      double ranks = 0;
+      for (int64_t part = 0; part < parts; ++part) {
+        Tally& tally = tallies[part * lists.count + list].rounds[round];
+        end += std::exchange(tally.count, end);
+        ranks += tally.ranks;
+      }
+      if (end > begin) add_group(list, begin, end, ranks / (end - begin));
     }
-    if (end > begin) add_group(list, begin, end, ranks / (end - begin));
   }
   for_each_pair(2, [&](Tally& tally, int64_t query, int64_t /*rank*/) {
     queries_[tally.count++] = static_cast<uint32_t>(query);
@@ -77,15 +99,15 @@ void Plan::group_by_list(const CpuContext& context, const Lists& lists, Range ba
 
 // A method is taken up only if what it saves on all lists repays its preparation.
 double Plan::choose_methods(std::span<const Cycles> methods) {
-  double total = 0;
-  for (Group& group : groups_) group.cycles = kInfinity;
+  double total = kForever;
+  for (Group& group : groups_) group.cycles = kForever;
   for (int64_t method = 0; method < std::ssize(methods); ++method) {
     const auto cycles_of = [&](const Group& group) {
       return methods[method].of(group.task.rows.size(), std::ssize(group.task.queries));
     };
     double with_it = 0;
     for (const Group& group : groups_) with_it += std::min(group.cycles, cycles_of(group));
-    if (method > 0 && with_it + methods[method].once >= total) continue;
+    if (with_it + methods[method].once >= total) continue;
     total = with_it;
     for (Group& group : groups_) {
       if (cycles_of(group) >= group.cycles) continue;

@@ -16,20 +16,21 @@ struct Task {
 
 class Plan {
  public:
-  Plan(const CpuContext& context, const Lists& lists, Range batch, std::span<const Cycles> methods);
+  Plan(const CpuContext& context, const Lists& lists, int64_t queries, int64_t k,
+       std::span<const Cycles> methods);
 
   const std::vector<Task>& tasks() const { return tasks_; }
   int64_t threads() const { return threads_; }
 
  private:
-  // A list that has both rows and queries.
+  // A list that has rows, and the queries that scan it together.
   struct Group {
     Task task;
     double mean_rank;  // its place among the probes of those queries
     double cycles;
   };
 
-  void group_by_list(const CpuContext& context, const Lists& lists, Range batch);
+  void group_by_list(const CpuContext& context, const Lists& lists, int64_t queries, int64_t early);
   double choose_methods(std::span<const Cycles> methods);
   void split(const Group& group, const Cycles& method, double share);
 

@@ -21,6 +21,8 @@ I32 dot(I32 sum, I32 query, I32 row) {
   }
 }
 
+int64_t tile_capacity(int64_t dim) { return tile_rows_for(dim * bytes_of(kNarrowest)); }
+
 // What a query needs to know of a tile. Lengths are in units of the grid.
 struct TileFacts {
   Grid grid;
@@ -117,14 +119,32 @@ template <Width width>
 class Multiplier {
  public:
   Multiplier(const VectorSearch& search, const RoundablePoints& points)
-      : search_(search), rounder_(points.rounder(width)), tile_(search.dim * bytes_of(width)) {
+      : search_(search),
+        rounder_(points.rounder(width)),
+        tile_(search.dim * bytes_of(width), tile_capacity(search.dim)) {
     for (int64_t i = 0; i < kGroupQueries; ++i) group_.emplace_back(search);
     facts_.levels = levels_for(width, search.dim);
     facts_.slop = facts_.levels * std::sqrt(static_cast<double>(search.dim)) * 0x1p-22;
   }
 
-  int64_t capacity() const { return tile_.capacity(); }
+  // Returns how many rows were scored in vain.
+  int64_t run(const Scan& scan, Rows rows, std::span<const uint32_t> queries, Leaders& leaders) {
+    const std::pair ends(rows.front(), rows.back());
+    if (std::exchange(tile_ends_, ends) != ends) fill(rows);
+    std::array<QueryWords, kGroupQueries> words;
+    for (size_t i = 0; i < queries.size(); ++i) {
+      words[i] = group_[i].template set<width>(scan, queries[i], facts_);
+    }
+    tile_.multiply<dot<width>>(std::span(words.data(), queries.size()), estimates_.data());
+    int64_t wasted = 0;
+    for (size_t i = 0; i < queries.size(); ++i) {
+      wasted += group_[i].exact().settle(rows, estimates_[i], leaders,
+                                         [&] { return group_[i].limit(leaders, facts_); });
+    }
+    return wasted;
+  }
 
+ private:
   void fill(Rows rows) {
     facts_.grid = rounder_->fill(rows, tile_);
     I32 longest{};
@@ -144,27 +164,12 @@ class Multiplier {
     facts_.length = std::sqrt(static_cast<double>(reduce(longest, greater)));
   }
 
-  // Returns how many rows were scored in vain.
-  int64_t run(const Scan& scan, Rows rows, std::span<const uint32_t> queries, Leaders& leaders) {
-    std::array<QueryWords, kGroupQueries> words;
-    for (size_t i = 0; i < queries.size(); ++i) {
-      words[i] = group_[i].template set<width>(scan, queries[i], facts_);
-    }
-    tile_.multiply<dot<width>>(std::span(words.data(), queries.size()), estimates_.data());
-    int64_t wasted = 0;
-    for (size_t i = 0; i < queries.size(); ++i) {
-      wasted += group_[i].exact().settle(rows, estimates_[i], leaders,
-                                         [&] { return group_[i].limit(leaders, facts_); });
-    }
-    return wasted;
-  }
-
- private:
   const VectorSearch& search_;
   std::unique_ptr<Rounder> rounder_;
   TileFacts facts_{};
   std::vector<RoundedQuery> group_;
   WordTile tile_;
+  std::pair<uint32_t, uint32_t> tile_ends_{1, 0};  // its first and last row, which name it
   std::array<Estimates, kGroupQueries> estimates_;
 };
 
@@ -176,41 +181,26 @@ class ProductScanner final : public Scanner {
       : search_(search), points_(points), narrow_(search, points) {}
 
   void run(const Scan& scan, Leaders& leaders) override {
-    const int64_t capacity = wide_ ? wide_->capacity() : narrow_.capacity();
-    for_each_tile(scan, capacity, [&](Rows rows) {
-      std::span<const uint32_t> queries = scan.queries;
-      if (!wide_) queries = run_tile(narrow_, scan, rows, queries, leaders);
-      while (!queries.empty() && !rows.empty()) {
-        const size_t count = std::min<size_t>(rows.size(), wide_->capacity());
-        run_tile(*wide_, scan, rows.first(count), queries, leaders);
-        rows = rows.subspan(count);
-      }
+    for_each_tile(scan, tile_capacity(search_.dim), [&](Rows rows) {
+      for_each_group(scan, [&](auto group, auto next_group) {
+        for (const uint32_t next : next_group) {
+          leaders.prefetch_bar(next);
+          prefetch(search_.queries + (scan.first_query + next) * search_.query_stride,
+                   std::min<int64_t>(4 * search_.dim, 512));
+        }
+        if (wide_) {
+          wide_->run(scan, rows, group, leaders);
+          return;
+        }
+        const int64_t wasted = narrow_.run(scan, rows, group, leaders);
+        if (kHasDotInt8 && should_widen(std::ssize(group) * std::ssize(rows), wasted)) {
+          wide_.emplace(search_, points_);
+        }
+      });
     });
   }
 
  private:
-  // Returns the queries that are left, which are none unless it has just widened.
-  template <Width width>
-  std::span<const uint32_t> run_tile(Multiplier<width>& multiplier, const Scan& scan, Rows rows,
-                                     std::span<const uint32_t> queries, Leaders& leaders) {
-    multiplier.fill(rows);
-    while (!queries.empty()) {
-      const auto group = queries.first(std::min<size_t>(queries.size(), kGroupQueries));
-      queries = queries.subspan(group.size());
-      for (const uint32_t next : queries.first(std::min<size_t>(queries.size(), kGroupQueries))) {
-        leaders.prefetch_bar(next);
-        prefetch(search_.queries + (scan.first_query + next) * search_.query_stride,
-                 std::min<int64_t>(4 * search_.dim, 512));
-      }
-      const int64_t wasted = multiplier.run(scan, rows, group, leaders);
-      if (width == Width::kInt8 && should_widen(std::ssize(group) * std::ssize(rows), wasted)) {
-        wide_.emplace(search_, points_);
-        break;
-      }
-    }
-    return queries;
-  }
-
   // Weighs the rows scored in vain against what wider products would have cost.
   bool should_widen(int64_t pairs, int64_t wasted) {
     constexpr double kPatience = 2e6;

@@ -7,18 +7,78 @@
 namespace torchpq::TORCHPQ_SET {
 namespace {
 
-void run_plan(const CpuContext& context, const Plan& plan, std::span<Method* const> methods,
-              const bool* mask, int64_t first_query, Leaders& leaders) {
-  run_workers(context, plan.threads(), std::ssize(plan.tasks()), [&](Queue& queue) {
-    std::vector<std::unique_ptr<Scanner>> scanners(methods.size());
-    for (int64_t index = 0; queue.take(index);) {
-      const Task& task = plan.tasks()[index];
-      std::unique_ptr<Scanner>& scanner = scanners[task.method];
-      if (!scanner) scanner = methods[task.method]->scanner();
-      scanner->run({task.list, task.rows, mask, first_query, task.queries}, leaders);
+// Offers the rows of lists to the leaders of a batch of queries.
+class Searcher {
+ public:
+  Searcher(const CpuContext& context, std::span<Method* const> methods, const bool* mask)
+      : context_(context), methods_(methods), mask_(mask), prepared_(methods.size()) {
+    for (const Method* method : methods) cycles_.push_back(method->cycles());
+  }
+
+  void search(const Lists& lists, Range batch, Leaders& leaders) {
+    const int64_t k = leaders.k();
+    const bool flat = lists.probes == nullptr && lists.nprobe == 1;
+    if (flat && k >= 256 && lists.ends[0] >= 8 * k && lists.ends[0] <= 1024 * k) {
+      search_from_guess(lists, batch, leaders);
+    } else {
+      search_afresh(lists, 1, batch, leaders);
     }
-  });
-}
+  }
+
+ private:
+  void search_afresh(const Lists& lists, int64_t step, Range batch, Leaders& leaders) {
+    for_each_item(context_, batch.size(), 10, [&](int64_t query) { leaders.reset(query); });
+    run(lists, step, batch, leaders);
+  }
+
+  // For a large k most of the time would go on rows that lead only for a while. So each query's
+  // bar starts from a sample, and the few queries that then find too little are searched again.
+  void search_from_guess(const Lists& all, Range batch, Leaders& leaders) {
+    const int64_t step = std::max<int64_t>(16, leaders.k() / 64);
+    const int64_t sample_rows = all.ends[0] / step;
+    const double expected = static_cast<double>(leaders.k()) / static_cast<double>(step);
+    Leaders sample(batch.size(), static_cast<int64_t>(expected + 3 * std::sqrt(expected) + 2));
+    search_afresh(all_rows(sample_rows), step, batch, sample);
+    for_each_item(context_, batch.size(), 10 * sample.k(), [&](int64_t query) {
+      leaders.reset(query, sample.tighten(query) | make_key(0, UINT32_MAX));
+    });
+    run(all, 1, batch, leaders);
+
+    std::vector<int64_t> probes(batch.size(), -1);
+    for (int64_t query = 0; query < batch.size(); ++query) {
+      if (leaders.has_k(query) || leaders.bar(query) == kNoKey) continue;
+      leaders.reset(query);
+      probes[query] = 0;
+    }
+    run({all.starts, all.ends, 1, probes.data(), 1}, 1, batch, leaders);
+  }
+
+  void run(const Lists& lists, int64_t step, Range batch, Leaders& leaders) {
+    const Plan plan(context_, lists, batch.size(), leaders.k(), cycles_);
+    for (const Task& task : plan.tasks()) {
+      if (prepared_[task.method]) continue;
+      methods_[task.method]->prepare(context_);
+      prepared_[task.method] = true;
+      cycles_[task.method].once = 0;
+    }
+    run_workers(context_, plan.threads(), std::ssize(plan.tasks()), [&](Queue& queue) {
+      std::vector<std::unique_ptr<Scanner>> scanners(methods_.size());
+      for (int64_t index = 0; queue.take(index);) {
+        const Task& task = plan.tasks()[index];
+        std::unique_ptr<Scanner>& scanner = scanners[task.method];
+        if (!scanner) scanner = methods_[task.method]->scanner();
+        scanner->run({task.list, task.rows, step, mask_, batch.begin, task.queries, index},
+                     leaders);
+      }
+    });
+  }
+
+  const CpuContext& context_;
+  std::span<Method* const> methods_;
+  const bool* mask_;
+  std::vector<Cycles> cycles_;
+  std::vector<bool> prepared_;
+};
 
 template <class Score>
 Score score_from(uint32_t cost, Metric metric) {
@@ -57,20 +117,12 @@ void search(const CpuContext& context, const TopK<Score>& top, const Lists& list
       ceil_div(top.queries, std::clamp<int64_t>(kScratchLimit / 4 / bytes_per_query, 1, kMaxBatch));
   Leaders leaders(ceil_div(top.queries, batches), k);
 
-  std::vector<Cycles> cycles;
-  for (const Method* method : methods) cycles.push_back(method->cycles());
-  std::vector<bool> prepared(methods.size());
-
+  Searcher searcher(context, methods, top.mask);
   for (int64_t index = 0; index < batches; ++index) {
     const Range batch = Range{0, top.queries}.part(index, batches);
-    const Plan plan(context, lists, batch, cycles);
-    for (const Task& task : plan.tasks()) {
-      if (prepared[task.method]) continue;
-      methods[task.method]->prepare(context);
-      prepared[task.method] = true;
-    }
-    for_each_item(context, batch.size(), 10, [&](int64_t query) { leaders.reset(query); });
-    run_plan(context, plan, methods, top.mask, batch.begin, leaders);
+    Lists own = lists;
+    if (own.probes != nullptr) own.probes += batch.begin * own.nprobe;
+    searcher.search(own, batch, leaders);
     for_each_item(context, batch.size(), 20 * top.k, [&](int64_t query) {
       const int64_t first = (batch.begin + query) * top.k;
       write_results(leaders, query, metric, sorted, top.k, top.scores + first, top.indices + first);

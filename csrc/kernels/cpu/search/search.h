@@ -27,9 +27,11 @@ struct Lists {
 struct Scan {
   int64_t list;
   Range rows;
+  int64_t step;  // above 1 for a sample: row i stands for row i * step
   const bool* mask;
   int64_t first_query;                // of the batch; Leaders counts from here
   std::span<const uint32_t> queries;  // likewise
+  int64_t turn;  // differs between scans that run at once, so they can avoid each other's queries
 };
 
 // One thread's working memory for a method.
@@ -55,7 +57,8 @@ struct Cycles {
 };
 
 // Of a method that cannot serve a call.
-constexpr Cycles kNever{kInfinity, kInfinity, kInfinity, kInfinity};
+constexpr double kForever = std::numeric_limits<double>::infinity();
+constexpr Cycles kNever{kForever, kForever, kForever, kForever};
 
 class Method {
  public:
@@ -67,7 +70,7 @@ class Method {
   virtual std::unique_ptr<Scanner> scanner() const = 0;
 };
 
-// The first method must serve any call. A float key holds the ordered bits of the l2 score or of
+// Some method must serve the call. A float key holds the ordered bits of the l2 score or of
 // the negated inner product; an integer key holds the distance.
 template <class Score>
 void search(const CpuContext& context, const TopK<Score>& top, const Lists& lists,

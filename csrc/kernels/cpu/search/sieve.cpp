@@ -37,11 +37,23 @@ float first_cut(const Estimates& estimates, int64_t rows, int64_t k, float limit
 }
 
 int64_t collect(const Estimates& estimates, int64_t rows, float low, float high, uint32_t* places) {
+  // Mostly few rows pass, so a quick look first notes the stretches that hold any.
+  constexpr int64_t kStretch = kBlockRows / kLanes;
+  static_assert(kTileRows / kBlockRows <= 64);
+  uint64_t stretches = 0;
+  for (int64_t i = 0; i < ceil_div(rows, kBlockRows); ++i) {
+    F32 least = splat(kInfinity);
+    unrolled<kStretch>([&](auto v) { least = lesser(estimates.of[i * kStretch + v], least); });
+    stretches |= uint64_t{at_most(least, splat(high)) != 0} << i;
+  }
   uint32_t* end = places;
-  U32 own = lane_numbers();
-  for (const F32 values : vectors_of(estimates, rows)) {
-    end = append_lanes(end, own, at_most(values, splat(high)) & ~at_most(values, splat(low)));
-    own += kLanes;
+  for (; stretches != 0; stretches &= stretches - 1) {
+    unrolled<kStretch>([&](auto v) {
+      const uint32_t vector = std::countr_zero(stretches) * kStretch + v;
+      const F32 values = estimates.of[vector];
+      end = append_lanes(end, lane_numbers() + vector * uint32_t{kLanes},
+                         at_most(values, splat(high)) & ~at_most(values, splat(low)));
+    });
   }
   return end - places;
 }

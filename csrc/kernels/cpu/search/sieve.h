@@ -8,7 +8,7 @@ namespace torchpq::TORCHPQ_SET {
 // What a cheap pass made of one query and each row of a tile. Lower is better.
 struct Estimates {
   F32 least;                               // lane by lane
-  std::array<F32, kTileRows / kLanes> of;  // finite, then NaN to the end of the last vector
+  std::array<F32, kTileRows / kLanes> of;  // finite, then NaN to the end of the last block
 
   float at(uint32_t place) const { return of[place / kLanes][place % kLanes]; }
 };

@@ -29,14 +29,14 @@ void for_each_tile(const Scan& scan, int64_t limit, const Body& body) {
   limit = round_up(ceil_div(scan.rows.size(), ceil_div(scan.rows.size(), limit)), kBlockRows);
   for (int64_t row = scan.rows.begin; row < scan.rows.end;) {
     int64_t count = 0;
-    if (scan.mask == nullptr) {
+    if (scan.mask == nullptr && scan.step == 1) {
       count = std::min(limit, scan.rows.end - row);
       std::iota(rows.begin(), rows.begin() + count, static_cast<uint32_t>(row));
       row += count;
     } else {
       for (; row < scan.rows.end && count < limit; ++row) {
-        rows[count] = static_cast<uint32_t>(row);
-        count += scan.mask[row];
+        rows[count] = static_cast<uint32_t>(row * scan.step);
+        count += scan.mask == nullptr || scan.mask[rows[count]];
       }
     }
     if (count > 0) body(Rows(rows.data(), count));

@@ -16,16 +16,26 @@ struct QueryWords {
   float scale;
 };
 
+// Calls body(group, next group) for the scan's queries, kGroupQueries at a time.
+template <class Body>
+void for_each_group(const Scan& scan, const Body& body) {
+  const int64_t count = std::ssize(scan.queries);
+  const int64_t groups = ceil_div(count, kGroupQueries);
+  const auto group = [&](int64_t index) {
+    const int64_t first = (scan.turn + index) % groups * kGroupQueries;
+    return scan.queries.subspan(first, std::min(kGroupQueries, count - first));
+  };
+  for (int64_t index = 0; index < groups; ++index) body(group(index), group(index + 1));
+}
+
 class WordTile {
  public:
-  explicit WordTile(int64_t row_bytes)
+  WordTile(int64_t row_bytes, int64_t capacity)
       : words_(ceil_div<int64_t>(row_bytes, 4)),
         stored_words_(round_up<int64_t>(words_, 4)),
-        capacity_(tile_rows_for(row_bytes)),
-        data_(capacity_ / kLanes * stored_words_) {}
+        data_(capacity / kLanes * stored_words_) {}
 
   int64_t words() const { return words_; }
-  int64_t capacity() const { return capacity_; }
 
   // One word of the kLanes rows from row `vector * kLanes` on.
   I32& at(int64_t vector, int64_t word) const {
@@ -44,7 +54,7 @@ class WordTile {
   // Declares how many rows are set. terms_of(vector) gives their `start` and `bias` in multiply().
   template <class TermsOf>
   void finish(int64_t rows, const TermsOf& terms_of) {
-    panels_ = ceil_div(rows, kPanelRows);
+    panels_ = round_up(rows, kBlockRows) / kPanelRows;
     for (int64_t vector = 0; vector < panels_ * kPanelVectors; ++vector) {
       const auto [start, bias] = terms_of(vector);
       const auto real =
@@ -99,7 +109,7 @@ class WordTile {
 
   int64_t words_;
   int64_t stored_words_;
-  int64_t capacity_;
+
   int64_t panels_ = 0;
   Buffer<I32> data_;  // (panels, stored words, kPanelVectors)
   std::array<I32, kTileRows / kLanes> starts_;

@@ -51,7 +51,9 @@ template <class V>
 
 // Copies 16 bytes of each of kVectorBytes rows to 16 vectors. Byte b of lane l is row
 // b * kLanes + l, so that the rows come in order once each byte is widened to a lane.
-[[gnu::flatten]] inline void transpose_bytes(const uint8_t* rows, int64_t stride, U8* to) {
+// Not inlined: in a loop the compiler would hoist all its addresses, and spill them.
+[[gnu::flatten, gnu::noinline]] inline void transpose_bytes(const uint8_t* rows, int64_t stride,
+                                                            U8* to) {
   const auto vectors =
       transpose<uint8_t>(rows, stride, [](int64_t j) { return j % 4 * kLanes + j / 4; });
   unrolled<kPartBytes>([&](auto i) { to[i] = vectors[i]; });

@@ -88,7 +88,9 @@ V shuffle(V a, V b) {
 // Combines all lanes, in a fixed tree.
 template <class V, class Combine>
 auto reduce(V values, Combine combine) {
-  if constexpr (kLanesOf<V> == 2) {
+  if constexpr (std::is_arithmetic_v<V>) {
+    return values;
+  } else if constexpr (kLanesOf<V> == 2) {
     return combine(values[0], values[1]);
   } else {
     using Half = Vector<std::remove_cvref_t<decltype(values[0])>, kLanesOf<V> / 2>;
@@ -97,6 +99,23 @@ auto reduce(V values, Combine combine) {
     };
     const auto [low, high] = std::bit_cast<Both>(values);
     return reduce(combine(low, high), combine);
+  }
+}
+
+constexpr int even_lane(int lane) { return 2 * lane; }
+constexpr int odd_lane(int lane) { return 2 * lane + 1; }
+
+// Lays `count` vectors end to end and combines each run of `count` lanes into one. By default,
+// then, lane i of the result combines all of vector_of(i), for a few operations each.
+template <int64_t count = kLanes, class VectorOf, class Combine>
+[[gnu::always_inline]] inline auto reduce_each(const VectorOf& vector_of, Combine combine,
+                                               int64_t first = 0) {
+  if constexpr (count == 1) {
+    return vector_of(first);
+  } else {
+    const auto a = reduce_each<count / 2>(vector_of, combine, first);
+    const auto b = reduce_each<count / 2>(vector_of, combine, first + count / 2);
+    return combine(shuffle<even_lane>(a, b), shuffle<odd_lane>(a, b));
   }
 }
 

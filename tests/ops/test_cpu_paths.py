@@ -1,0 +1,176 @@
+"""Each path of the CPU kernels, and inputs built to defeat their bounds.
+
+All paths share one exact score, so they are held to each other bit for bit. The oracle of a search
+is the same search with k equal to the number of rows, in which no bound can rule anything out.
+"""
+
+import pytest
+import torch
+
+import reference
+import torchpq
+from ops.checks import assert_within
+from ops.inputs import both_metrics, make_lists, make_mask, make_probes, random_bytes
+
+pytestmark = pytest.mark.usefixtures("cpu_backend")
+
+# How far one stray value stretches a grid: from no effect to a few levels for all other values.
+stretches = pytest.mark.parametrize("stretch", [1, 30, 1000, 30_000])
+few_or_many = pytest.mark.parametrize("count", [2, 120], ids=["few", "many"])
+
+
+@pytest.fixture(params=torchpq.build_info()["instruction_sets"])
+def cpu_backend(request):
+    before = torchpq._C.instruction_set()
+    torchpq._C.use_instruction_set(request.param)
+    yield
+    torchpq._C.use_instruction_set(before)
+
+
+def assert_nothing_missed(search, k, rows):
+    scores, found = search(rows)
+    assert_within(search(k), (scores[:, :k], found[:, :k]))
+
+
+# In one or two dimensions a rounding error often points straight at the query: the worst case.
+@both_metrics
+@stretches
+@pytest.mark.parametrize("query_scale", [1e-3, 1, 1e3])
+@pytest.mark.parametrize("dim", [1, 2, 5])
+def test_product_bound_on_points(dim, query_scale, stretch, metric):
+    points, queries = torch.randn(3000, dim), torch.randn(120, dim) * query_scale
+    points[::500] *= stretch
+    assert_nothing_missed(lambda k: torchpq.knn(queries, points, k, metric), 20, len(points))
+
+
+@both_metrics
+@stretches
+@few_or_many
+@pytest.mark.parametrize(("m", "bits", "dsub"), [(2, 8, 1), (1, 10, 2), (5, 4, 1), (3, 6, 2)])
+def test_bounds_on_codes(m, bits, dsub, count, stretch, metric):
+    codebook, queries = torch.randn(m, 2**bits, dsub), torch.randn(count, m * dsub)
+    codebook[:, 0] *= stretch
+    codes = torchpq.pack_codes(torch.randint(1, 2**bits, (4000, m)), bits)
+    assert_nothing_missed(
+        lambda k: torchpq.pq_search(queries, codebook, codes, k, metric), 20, 4000
+    )
+
+
+@both_metrics
+@pytest.mark.parametrize("dim", [2, 3, 8])
+def test_rounding_the_query_is_bounded(dim, metric):
+    """The rows lie on the grid, so the whole error is the query's."""
+    points = torch.randint(-127, 128, (3000, dim)).float()
+    points[::100], points[1::100] = 127, -127
+    queries = torch.randn(300, dim) * torch.logspace(1, 4, 300)[:, None]
+    assert_nothing_missed(lambda k: torchpq.knn(queries, points, k, metric), 20, len(points))
+
+
+@both_metrics
+@few_or_many
+def test_rounding_of_the_score_itself_is_bounded(count, metric):
+    """So far from the origin, float32 ties and swaps rows that real arithmetic tells apart."""
+    codebook = torch.randn(8, 256, 2) + (3e6 if metric == "ip" else 0)
+    queries = torch.randn(count, 16) * 3e6
+    codes = random_bytes(4000, 8)
+    assert_nothing_missed(
+        lambda k: torchpq.pq_search(queries, codebook, codes, k, metric), 20, 4000
+    )
+
+
+@both_metrics
+@few_or_many
+@pytest.mark.parametrize("scale", [1e-42, 1e-30, 1e-22, 1e18, 1e19, 1e37])
+def test_scores_that_vanish_or_overflow(scale, count, metric):
+    codebook, queries = torch.randn(8, 16, 2) * scale, torch.randn(count, 16) * scale
+    codes = random_bytes(3000, 4)
+    assert_nothing_missed(
+        lambda k: torchpq.pq_search(queries, codebook, codes, k, metric), 20, 3000
+    )
+
+
+@both_metrics
+@pytest.mark.parametrize("bits", range(1, 13))
+def test_batch_size_changes_no_bit(bits, metric):
+    """One query takes byte tables, a batch the product, and a few rows the exact scan."""
+    codebook, queries = torch.randn(37, 2**bits, 3), torch.randn(150, 111)
+    codes = random_bytes(6000, -(-37 * bits // 8))
+    scores, rows = torchpq.pq_search(queries, codebook, codes, 5, metric)
+    alone = torchpq.pq_search(queries[7], codebook, codes, 5, metric)
+    assert_within(alone, (scores[7], rows[7]))
+    assert_within(torchpq.pq_search(queries[7], codebook, codes[rows[7]], 5, metric)[0], scores[7])
+
+
+def test_byte_sums_beyond_16_bits():
+    codebook = torch.tensor([[0.0], [1.0]]).repeat(600, 8, 1)
+    codes = random_bytes(3000, 300) | 0x11 * (torch.rand(3000, 300) < 0.7).byte()
+    queries = torch.rand(1, 600) / 100
+    assert_nothing_missed(lambda k: torchpq.pq_search(queries, codebook, codes, k), 10, 3000)
+
+
+@both_metrics
+def test_product_widens_in_mid_search(metric):
+    scales = torch.ones(32)
+    scales[3] = 3000
+    points, queries = torch.randn(5000, 32), torch.randn(400, 32)
+    points[::200] *= scales
+    assert_nothing_missed(lambda k: torchpq.knn(queries, points, k, metric), 10, len(points))
+
+
+@few_or_many
+@pytest.mark.parametrize("mask", [None, "half", "few"])
+@pytest.mark.parametrize("period", [1, 16])
+def test_a_sample_that_misleads(period, mask, count):
+    """For a large k every 16th row is sampled. Here those may be nearer than all the others."""
+    codes, queries = random_bytes(9000, 32), random_bytes(count, 32) & 0x0F
+    codes[::period] &= 0x0F
+    queries[1::2] = ~queries[1::2]
+    mask = make_mask(mask, len(codes))
+    wanted = reference.hamming_topk(queries, codes, 1000, mask=mask)
+    assert_within(torchpq.hamming_topk(queries, codes, 1000, mask=mask), wanted)
+    points, centres = codes.float(), queries.float()
+    wanted = reference.knn(centres, points, 1000, mask=mask)
+    assert_within(torchpq.knn(centres, points, 1000, mask=mask), wanted)
+
+
+@both_metrics
+def test_early_probes_repeated_later(metric):
+    """For a large k the first probes are scanned in a round of their own."""
+    operands = (
+        torch.randn(100, 16),
+        make_probes("untidy", 100, 24, 12),
+        torch.randn(12, 16),
+        torch.randn(4, 256, 4),
+        random_bytes(5000, 4),
+        *make_lists("ragged", 12, 5000),
+    )
+    scores, rows = torchpq.ivfpq_search(*operands, 100, metric)
+    assert_within((scores[:, :20], rows[:, :20]), torchpq.ivfpq_search(*operands, 20, metric))
+
+
+@pytest.mark.parametrize("mask", [None, "half"])
+@pytest.mark.parametrize("count", [1, 40])
+@pytest.mark.parametrize("width", [3, 4, 8, 12, 16, 32, 33, 64, 65, 128, 200])
+def test_hamming_scanners(width, count, mask):
+    codes, queries, mask = (
+        random_bytes(2100, width),
+        random_bytes(count, width),
+        make_mask(mask, 2100),
+    )
+    wanted = reference.hamming_topk(queries, codes, 40, mask=mask)
+    assert_within(torchpq.hamming_topk(queries, codes, 40, mask=mask), wanted)
+
+
+@stretches
+@pytest.mark.parametrize(("bits", "dsub"), [(8, 2), (8, 3), (6, 4), (5, 8), (4, 40), (8, 80)])
+def test_encoding_near_the_middle_of_two_codewords(bits, dsub, stretch):
+    """A batch takes the int16 shortcut or the product; five rows at a time take neither."""
+    codebook = torch.randn(1, 2**bits, dsub)
+    codebook[0, 0] *= stretch
+    ours = codebook[0, torch.randint(2**bits, (1500,))]
+    theirs = codebook[0, reference.knn(ours, codebook[0], 2)[1][:, 1]]
+    x = ours.lerp(theirs, 0.5 + torch.randn(1500, 1) * torch.logspace(-7, 0, 1500)[:, None])
+    x = x[torch.randperm(len(x))]
+    x[::50] *= 100
+    wanted = torch.cat([torchpq.pq_encode(part, codebook) for part in x.split(5)])
+    assert_within(torchpq.pq_encode(x, codebook), wanted)
