@@ -83,28 +83,33 @@ class Index(Storage):
             elif _is_capturing(queries):
                 self._note_recording(True)
         count = self.k if k is None else k
-        if not is_tracing:  # a trace would warn about each size that is compared
-            self._check_input("queries", list(queries.shape), queries.dtype)
-            check_device("queries", queries, stored_ids.device)
-            if count < 0:
-                raise ValueError(f"k must be at least 0, got {count}")
-
-        prepared = self._prepared(queries)
-        mask = None if allow is None else self._allowed_rows(allow)
-        wanted = count * self.refine if self.refine > 0 else count
-        if exclude is None:
-            scores, rows = self._scan(prepared, wanted, mask)
-        else:
-            barred = self._checked_exclude(exclude, queries)
-            scores, rows = self._scan(prepared, wanted + barred.size(-1), mask)
-            scores, rows = without(scores, rows, stored_ids[rows], barred, wanted, self._metric)
-
+        prepared, scores, rows = self._candidates(queries, count, allow, exclude)
         if self.refine > 0:
             scores, rows = reranked(prepared, self._vectors, rows, count, self._metric)
             scores = through_vectors(scores, rows, queries, self._vectors, self._metric)
         elif is_tracing or torch.is_grad_enabled():
             scores = self._differentiable(scores, rows, queries)
         return scores, stored_ids.take(rows)
+
+    def _candidates(
+        self, queries: Tensor, k: int, allow: Tensor | None, exclude: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The prepared queries, and the scores and rows that are best by their codes."""
+        if not torch.jit.is_tracing():  # a trace would warn about each size that is compared
+            self._check_input("queries", list(queries.shape), queries.dtype)
+            check_device("queries", queries, self._ids.device)
+            if k < 0:
+                raise ValueError(f"k must be at least 0, got {k}")
+        prepared = self._prepared(queries)
+        mask = None if allow is None else self._allowed_rows(allow)
+        wanted = k * self.refine if self.refine > 0 else k
+        if exclude is None:
+            scores, rows = self._scan(prepared, wanted, mask)
+        else:
+            barred = self._checked_exclude(exclude, queries)
+            scores, rows = self._scan(prepared, wanted + barred.size(-1), mask)
+            scores, rows = without(scores, rows, self._ids[rows], barred, wanted, self._metric)
+        return prepared, scores, rows
 
     def _allowed_rows(self, allow: Tensor) -> Tensor:
         ids = as_ids("allow", allow, self._ids.device)
@@ -190,9 +195,8 @@ class Index(Storage):
         if ids is None:
             if self._largest_id > 9223372036854775807 - count:
                 raise ValueError("automatic ids would overflow int64; pass ids")
-            return (torch.arange(1, count + 1, device=device) + self._largest_id).view(
-                shape
-            ), nothing
+            automatic = torch.arange(1, count + 1, device=device) + self._largest_id
+            return automatic.view(shape), nothing
 
         given = as_ids("ids", ids, device)
         if list(given.shape) != shape and (given.dim() > 1 or given.numel() != count):
