@@ -47,8 +47,8 @@ def searches_and_gradients_match(ranks):
         PQIndex(DIM, 8, 4, metric="cosine", rotate=True),
         IVFPQIndex(DIM, 8, 8, 4, nprobe=3),
         IVFPQIndex(DIM, 8, 8, 4, nprobe=3, metric="ip"),
-        IVFPQIndex(DIM, 8, 8, 4, nprobe=3, refine=ROWS),
-        HammingIndex(DIM, refine=ROWS),
+        IVFPQIndex(DIM, 8, 8, 4, nprobe=3, refine=2),
+        HammingIndex(DIM, refine=2),
     ):
         sharded, whole = ranks.filled(index)
         seen = whole(ranks.queries, 3)[1]
@@ -69,6 +69,12 @@ def hamming_distances_match(ranks):
     assert_close(sharded(ranks.queries, ROWS + 2), whole(ranks.queries, ROWS + 2))
 
 
+def shards_must_agree_on_their_settings(ranks):
+    if ranks.last > 0:
+        with pytest.raises(ValueError, match=r"'m': 4.* rank 1 .*'m': 8"):
+            ShardedIndex(PQIndex(DIM, 4 + 4 * ranks.rank)).fit(ranks.x)
+
+
 def a_rank_may_bring_nothing(ranks):
     x = ranks.x if ranks.rank == ranks.last else ranks.x[:0]
     sharded, whole = ShardedIndex(PQIndex(DIM, 8, 4)), PQIndex(DIM, 8, 4)
@@ -76,6 +82,8 @@ def a_rank_may_bring_nothing(ranks):
         index.to(ranks.device).fit(rows).add(rows)
     queries = ranks.queries[: 0 if ranks.rank else 2].half()
     assert_close(sharded(queries), whole(queries))
+    for queries, k in ((ranks.x[0], 3), (ranks.x[:2] * torch.nan, 3), (ranks.x[:2], 0)):
+        assert_close(sharded(queries, k), whole(queries, k))
 
 
 def updates_reach_other_ranks(ranks):
@@ -152,6 +160,7 @@ def run_rank(backend, store, rank, ranks):
     for scenario in (
         searches_and_gradients_match,
         hamming_distances_match,
+        shards_must_agree_on_their_settings,
         a_rank_may_bring_nothing,
         updates_reach_other_ranks,
         a_failure_on_one_rank_raises_on_all_and_changes_nothing,

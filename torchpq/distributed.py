@@ -9,12 +9,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchpq._exchange import Message, exchange
-from torchpq._inputs import Array, as_array, as_ids, as_tensor
+from torchpq._inputs import Array, as_array, as_ids, as_tensor, checked_int
 from torchpq._kmeans import seeded
 from torchpq.nn import HammingIndex, IVFPQIndex, PQIndex, _fitting
 from torchpq.nn._gradients import attached, decoded
 from torchpq.nn._index import Index
 from torchpq.nn._lists import lists_of
+from torchpq.nn._ranking import row_scores
 
 __all__ = ["ShardedIndex", "exclude_index_buffers"]
 
@@ -23,6 +24,23 @@ def _of_the_shard(name: str) -> property:
     return property(
         lambda self: getattr(self.index, name), lambda self, value: setattr(self.index, name, value)
     )
+
+
+def _best(found: Message, count: int, metric: str) -> Message:
+    """The ``count`` best-scoring slots of tensors ``[..., slots]`` or ``[..., slots, D]``."""
+    scores, ids = found["scores"], found["ids"]
+    is_empty = (ids < 0) | scores.isnan()
+    sign = -1 if scores.is_floating_point() and metric != "l2" else 1
+    if scores.is_floating_point():
+        scores = scores.masked_fill(is_empty, sign * math.inf)
+    found = found | {"scores": scores, "ids": ids.masked_fill(is_empty, -1)}
+    # NaN sorts last, behind even a real row that scores infinity.
+    keys = (sign * scores.double()).masked_fill(is_empty, math.nan)
+    order, slots = keys.argsort(stable=True)[..., :count], ids.dim() - 1
+    return {
+        name: x.take_along_dim(order if x.dim() == ids.dim() else order[..., None], slots)
+        for name, x in found.items()
+    }
 
 
 class ShardedIndex(nn.Module):
@@ -61,6 +79,7 @@ class ShardedIndex(nn.Module):
             index._check_empty()
             return _fitting.training_rows(x, index.dim, 0, "")
 
+        self._check_settings()
         counts = self._from_each_rank(lambda: len(rows()))
         wanted = max(
             _fitting.ROWS_PER_CENTROID * getattr(index, "nlist", 0),
@@ -161,51 +180,45 @@ class ShardedIndex(nn.Module):
         allow: Tensor | None = None,
         exclude: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """What one index of all the vectors gives for this rank's queries, up to ties.
-
-        With ``refine``, each shard re-ranks its own ``refine * k``, which can only find more.
-        """
-        index, has_codebook = self.index, hasattr(self.index, "codebook")
+        """What one index of all the vectors gives for this rank's queries, up to ties."""
+        index = self.index
         count = index.k if k is None else k
-        needs_gradient = (
-            torch.is_grad_enabled()
-            and (has_codebook or index.refine > 0)
-            and (
-                getattr(queries, "requires_grad", False)
-                or (index.refine == 0 and index.codebook.requires_grad)
-            )
+        # The tensors that a score depends on.
+        if index.refine > 0:
+            sources = [queries]
+        else:
+            sources = [] if isinstance(index, HammingIndex) else [queries, index.codebook]
+        needs_gradient = torch.is_grad_enabled() and any(
+            getattr(x, "requires_grad", False) for x in sources
         )
 
         def ask() -> Message:
             given = {"queries": queries, "allow": allow, "exclude": exclude}
             tensors = {name: as_tensor(name, x) for name, x in given.items() if x is not None}
-            return tensors | {"options": torch.tensor([count, needs_gradient])}
+            return tensors | {"options": torch.tensor([checked_int("k", count, 0), needs_gradient])}
 
         calls = self._exchange(ask)
-        replies = self._exchange(lambda: [self._answer(**call) for call in calls])
-        slots = calls[dist.get_rank(self.group)]["queries"].dim() - 1
+        replies = self._exchange(lambda: [self._answer(call) for call in calls])
+        slots = replies[0]["ids"].dim() - 1
         found = {name: torch.cat([reply[name] for reply in replies], slots) for name in replies[0]}
-
-        ascending = index._metric == "l2" or not found["scores"].is_floating_point()
-        keys = found["scores"].double() * (1 if ascending else -1)
-        # NaN sorts last, behind even a real row that scores infinity.
-        order = keys.masked_fill(found["ids"] < 0, math.nan).argsort(stable=True)[..., :count]
-        best = {
-            name: x.take_along_dim(order if x.dim() == order.dim() else order[..., None], slots)
-            for name, x in found.items()
-        }
-        if needs_gradient:
-            return self._with_gradient(as_tensor("queries", queries), best), best["ids"]
-        return best["scores"], best["ids"]
+        best = _best(found, count * max(1, index.refine), index._metric)
+        if index.refine > 0:
+            best = _best(best | {"scores": best["refined"]}, count, index._metric)
+        scores = self._with_gradient(queries, best) if needs_gradient else best["scores"]
+        return scores, best["ids"]
 
     @torch.no_grad()
-    def _answer(self, options: Tensor, **arguments: Tensor) -> Message:
-        """This shard's best, and what the asking rank needs to score them again for a gradient."""
-        index, (k, needs_gradient) = self.index, options.tolist()
-        scores, ids = index(k=k, **arguments)
-        reply = {"scores": scores, "ids": ids}
+    def _answer(self, call: Message) -> Message:
+        """This shard's candidates, and what the asking rank needs to differentiate them."""
+        index, (k, needs_gradient) = self.index, call["options"].tolist()
+        filters = call.get("allow"), call.get("exclude")
+        prepared, scores, rows = index._candidates(call["queries"], k, *filters)
+        reply = {"scores": scores, "ids": index._ids[rows]}
+        if index.refine > 0:
+            reply["refined"] = row_scores(
+                prepared, index._vectors, rows.clamp_min(0), index._metric
+            )
         if needs_gradient:
-            rows = index._rows_of(ids)
             reply["stored"] = (index._vectors if index.refine > 0 else index._codes)[rows]
             if isinstance(index, IVFPQIndex):
                 reply["lists"] = lists_of(rows, index._list_starts, index._list_ends)
@@ -213,12 +226,22 @@ class ShardedIndex(nn.Module):
 
     def _with_gradient(self, queries: Tensor, best: Message) -> Tensor:
         index = self.index
-        found = best["scores"], best["ids"], queries.to(self._device)
+        found = best["scores"], best["ids"], as_tensor("queries", queries).to(self._device)
         if index.refine > 0:
             return attached(*found, best["stored"], index._metric, None, None)
         vectors = decoded(best["stored"], index.codebook, index.bits)
         centroids = index.centroids[best["lists"]] if "lists" in best else None
         return attached(*found, vectors, index._metric, index.rotation, centroids)
+
+    def _check_settings(self) -> None:
+        settings: list = [None] * dist.get_world_size(self.group)
+        dist.all_gather_object(settings, self.index._settings(), self.group)
+        for rank, theirs in enumerate(settings):
+            if theirs != settings[0]:
+                raise ValueError(
+                    f"every rank's index must have the same settings, but rank 0 has {settings[0]} "
+                    f"and rank {rank} has {theirs}"
+                )
 
     @property
     def _device(self) -> torch.device:
