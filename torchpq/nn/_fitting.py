@@ -13,7 +13,7 @@ from torchpq.nn._geometry import rotated, unit
 
 # More rows than this for each centroid cost time and gain next to nothing.
 ROWS_PER_CENTROID = 256
-COARSE_ITERATIONS = 16
+COARSE_ITERATIONS = 20
 CODEBOOK_ITERATIONS = 25
 ROTATION_ITERATIONS = 12
 
