@@ -45,12 +45,15 @@ rule cxx
   command = $launcher $cxx -MD -MF $out.d $flags -c $in -o $out
   depfile = $out.d
   deps = gcc
+  description = Compiling $out
 rule nvcc
   command = $launcher $nvcc -MD -MF $out.d $flags -c $in -o $out
   depfile = $out.d
   deps = gcc
+  description = Compiling $out
 rule link
   command = $linker -shared $in $flags -o $out
+  description = Linking $out
 """
 
 

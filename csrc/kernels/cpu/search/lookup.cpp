@@ -91,7 +91,8 @@ U8 bits_at(const U8* columns, uint64_t first, auto bits) {
     const U8 next = std::bit_cast<U8>(std::bit_cast<U16>(column[1]) << (8 - shift));
     codes = (codes & own) | (next & static_cast<uint8_t>(~own));
   }
-  return codes & static_cast<uint8_t>((1 << bits) - 1);
+  const auto wanted = static_cast<uint8_t>((1 << bits) - 1);
+  return codes & wanted;
 }
 
 // The entries that the rows of a block name in the table of one sub-quantizer.
