@@ -24,9 +24,11 @@ class ClusterSums {
 
   template <class T>
   void add_rows(const T* x) {
-    for (int64_t first = 0; first < args_.rows; first += kRows) {
+    // Few enough rows to stay in cache for all sub-quantizers, with enough members to prefetch.
+    const int64_t rows = std::min(kMaxRows, 64 * args_.k / clusters_.size());
+    for (int64_t first = 0; first < args_.rows; first += rows) {
       for (int64_t sub = subs_.begin; sub < subs_.end; ++sub) {
-        add_members(x, sub, {first, std::min(first + kRows, args_.rows)});
+        add_members(x, sub, {first, std::min(first + rows, args_.rows)});
       }
     }
   }
@@ -45,12 +47,12 @@ class ClusterSums {
   }
 
  private:
-  static constexpr int64_t kRows = 64;
+  static constexpr int64_t kMaxRows = 2048;
 
   template <class T>
   void add_members(const T* x, int64_t sub, Range rows) {
     const int64_t first_slot = (sub - subs_.begin) * clusters_.size() - clusters_.begin;
-    std::array<int64_t, kRows> members;
+    std::array<int64_t, kMaxRows> members;
     int64_t count = 0;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       members[count] = row * args_.m + sub;

@@ -38,8 +38,16 @@ template <Metric metric, class Bits, class Dsub>
                                   Rows rows, float* scores) {
   const int64_t m = args.format.m;
   const int64_t bytes = args.format.bytes();
+  const uint8_t* scored = nullptr;
   for (const uint32_t row : rows) {
     const uint8_t* codes = args.codes + row * bytes;
+    // No bound can rule out copies of the row that sets the bar, and they come one after another.
+    if (scored != nullptr && scored[0] == codes[0] && std::memcmp(scored, codes, bytes) == 0) {
+      scores[0] = scores[-1];
+      ++scores;
+      continue;
+    }
+    scored = codes;
     const auto add = [&](auto sum, int64_t sub) {
       const int64_t word = (sub << bits) + read_code(codes, sub, bits);
       return add_codeword<metric>(sum, query + sub * dsub, args.codebook.data + word * dsub, dsub);

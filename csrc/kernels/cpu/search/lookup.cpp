@@ -212,7 +212,20 @@ class LookupScanner final : public Scanner {
     for (int64_t first = 0; first < kBlockRows; first += kRowsAtOnce) {
       std::array<uint32_t, kRowsAtOnce> totals{};
       const uint8_t* table = table_.bytes();
-      for (int64_t sub = 0; sub < format_.m; ++sub, table += stride) {
+      int64_t sub = 0;
+      if constexpr (!std::is_integral_v<Bits>) {
+        // Loads are what limits this loop, so codes come a word at a time.
+        constexpr int64_t kPerWord = 32 / Bits::value;
+        constexpr int64_t kEntries = 1 << Bits::value;
+        for (; sub + kPerWord <= format_.m; sub += kPerWord, table += kPerWord * kEntries) {
+          unrolled<kRowsAtOnce>([&](auto i) {
+            const auto word = load<uint32_t>(block + (first + i) * bytes + sub / kPerWord * 4);
+            unrolled<kPerWord>(
+                [&](auto j) { totals[i] += table[j * kEntries + (word >> j * bits) % kEntries]; });
+          });
+        }
+      }
+      for (; sub < format_.m; ++sub, table += stride) {
         unrolled<kRowsAtOnce>(
             [&](auto i) { totals[i] += table[read_code(block + (first + i) * bytes, sub, bits)]; });
       }

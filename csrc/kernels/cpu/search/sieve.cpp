@@ -23,9 +23,11 @@ float first_cut(const Estimates& estimates, int64_t rows, int64_t k, float limit
       std::popcount(at_most(estimates.least, splat(limit))) < std::min(k, kLanes);
   if (few_lanes || rows <= 2 * k || count_up_to(vectors, limit) <= 2 * k) return limit;
 
+  if (count_up_to(vectors, low) >= k) return low;  // a mass of ties, which no halving would part
+
   F32 most = splat(low);
-  for (const F32 values : vectors) most = greater(values, most);
-  float high = std::min(limit, reduce(most, greater));
+  for (const F32 values : vectors) most = greater(values <= limit ? values : splat(low), most);
+  float high = reduce(most, greater);
   constexpr int kMaxHalvings = 10;
   for (int halving = 0; halving < kMaxHalvings; ++halving) {
     const float middle = low / 2 + high / 2;
