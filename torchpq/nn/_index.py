@@ -71,7 +71,7 @@ class Index(Storage):
         ``allow`` is 1-D and names the only ids that may be returned. ``exclude [..., E]`` names ids
         barred for each query, padded with -1. Slots left over hold id -1 and the worst score.
         """
-        stored_ids = self._ids
+        stored_ids = self._ids  # the first read of a buffer tells Dynamo whether sizes may vary
         is_tracing = torch.jit.is_tracing()
         if not torch.jit.is_scripting():
             if not isinstance(queries, Tensor):

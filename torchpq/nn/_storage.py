@@ -41,7 +41,7 @@ def _blank(column: Tensor, rows: int, device: torch.device) -> Tensor:
 
 class _GrowingBuffer:
     """Reads a buffer past ``nn.Module.__getattr__``, through which ``torch.compile`` would take its
-    size for a constant and recompile after every change."""
+    size for a constant and recompile after every change. It is also the quicker way."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -49,7 +49,8 @@ class _GrowingBuffer:
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
             return self
-        buffers = module.__dict__["_buffers"]
+        # Dynamo in torch 2.11 would rewrite module.__dict__["_buffers"] to module._buffers.
+        buffers = super(Storage, module).__getattribute__("__dict__")["_buffers"]
         if self.name not in buffers:
             raise AttributeError(self.name)
         return buffers[self.name]
@@ -66,6 +67,7 @@ class Storage(Module):
         _list_limits: Tensor
     else:
         _codes, _ids, _vectors, _extent = (_GrowingBuffer() for _ in range(4))
+        _list_starts, _list_ends = _GrowingBuffer(), _GrowingBuffer()
 
     def __init__(self, nlist: int, code_bytes: int, vector_width: int) -> None:
         super().__init__()
