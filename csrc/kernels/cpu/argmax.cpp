@@ -21,7 +21,7 @@ F32 lane_maxima(const T* x, int64_t width) {
   F32 maxima = splat(-kInfinity);
   I32 magnitudes{};  // as integers, among which a NaN is the greatest
   for_each_vector(width, [&](int64_t i, auto lanes) {
-    stream_ahead(x + i);
+    lead_stream(x, i);
     const F32 values = padded(load_floats(x + i, lanes), lanes);
     maxima = greater(maxima, values);
     magnitudes = greater(magnitudes, std::bit_cast<I32>(magnitude(values)));

@@ -29,7 +29,7 @@ F32 lane_squares(const T* x, int64_t width, auto scaled) {
   F32 even{};
   F32 odd{};
   for_each_vector(width, [&](int64_t i, auto lanes) {
-    stream_ahead(x + i);
+    lead_stream(x, i);
     const F32 values = scaled(load_floats(x + i, lanes));
     even = std::exchange(odd, multiply_add(values, values, even));
   });

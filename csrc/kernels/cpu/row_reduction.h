@@ -23,6 +23,13 @@ void with_type_or_double(Floats x, const Body& body) {
   }
 }
 
+// Asks ahead for one line in eight, which sets the processor's own prefetcher going. In a pass
+// this light, asking for every line is slower.
+template <class T>
+void lead_stream(const T* x, uint64_t i) {
+  if (i % (8 * kCacheLine / sizeof(T)) == 0) stream_ahead(x + i);
+}
+
 // Calls finish(row, results) with of_piece(first value, count) of each piece of each row.
 template <class OfPiece, class Finish>
 void reduce_in_pieces(const CpuContext& context, int64_t rows, int64_t width,
