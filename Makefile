@@ -9,6 +9,8 @@ PYTEST_FLAGS ?= -q
 GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep '^[0-9]' | sort -u)
 export TORCH_CUDA_ARCH_LIST ?= $(GPUS)
 export TORCHPQ_CUDA ?= $(if $(GPUS),1,0)
+# Resolved before the environment joins PATH, where "python3" would find the environment's own.
+override PYTHON := $(shell $(PYTHON) -c "import sys; print(sys.executable)")
 export PATH := $(abspath $(VENV))/bin:$(PATH):$(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('scripts'))")
 
 PACKAGES_build := "$(TORCH)" numpy tqdm "setuptools>=77" ninja "pybind11>=2.12"
