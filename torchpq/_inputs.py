@@ -1,7 +1,7 @@
 """Turns what users bring, tensors or NumPy arrays on any device, into what the ops take."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +21,10 @@ def checked_int(name: str, value: Any, lowest: int, highest: int | None = None) 
     try:
         number = operator.index(value)
     except TypeError:
-        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+        number = None
+    # refine=True would pass for 1, which stores the vectors and finds nothing more.
+    if number is None or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
     if number < lowest or (highest is not None and number > highest):
         bounds = f"at least {lowest}" if highest is None else f"{lowest} to {highest}"
         raise ValueError(f"{name} must be {bounds}, got {number}")
@@ -32,12 +35,18 @@ def as_array(name: str, values: Any) -> Array:
     """A tensor or a NumPy array of real numbers. Nothing is read from a memory map."""
     if isinstance(values, Tensor):
         return values
-    array = np.asarray(values)
-    if array.dtype.kind not in "biuf":
+    wanted = f"{name} must be a tensor or a NumPy array of real numbers"
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError) as error:
         raise TypeError(
-            f"{name} must be a tensor or a NumPy array of real numbers, "
-            f"got {type(values).__name__} of {array.dtype}"
-        )
+            f"{wanted}, got a {type(values).__name__} that makes no array; join batches with "
+            "torch.cat, and pad rows of ids to one length with -1"
+        ) from error
+    if array.dtype.kind not in "biuf":
+        is_unread = array.ndim == 0 and array.dtype == object and isinstance(values, Iterable)
+        got = "; gather its items first, as with list()" if is_unread else f" of {array.dtype}"
+        raise TypeError(f"{wanted}, got {type(values).__name__}{got}")
     return array
 
 
@@ -84,6 +93,8 @@ def check_width(name: str, shape: list[int], width: int) -> None:
 
 def check_device(name: str, x: Tensor, device: torch.device) -> None:
     if x.device != device:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor; convert it with torch.as_tensor")
         raise ValueError(
             f"{name} must be on {device} like the module, got {x.device}; move one with .to()"
         )

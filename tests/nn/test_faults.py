@@ -6,6 +6,8 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nn.helpers import (
@@ -16,10 +18,19 @@ from nn.helpers import (
     filled,
     fitted,
     main_kinds,
+    module_and_input,
     vectors,
 )
 from torchpq import _inputs
-from torchpq.nn import HammingIndex, IVFPQIndex, PQIndex, ProductQuantizer
+from torchpq.nn import (
+    HammingIndex,
+    IVFPQIndex,
+    PQEmbedding,
+    PQIndex,
+    ProductQuantizer,
+    ShortlistLinear,
+    from_state_dict,
+)
 
 
 class Interrupt(TorchDispatchMode):
@@ -147,6 +158,11 @@ def test_a_request_that_cannot_fit_is_refused(kind, device):
     assert_searches_right(index, queries[:2])
 
 
+class ScaledEmbedding(nn.Embedding):
+    def forward(self, input):
+        return 2 * super().forward(input)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -170,6 +186,19 @@ def test_a_request_that_cannot_fit_is_refused(kind, device):
         (lambda ix, x: setattr(ix, "nprobe", 0), "nprobe must be at least 1"),
         (lambda ix, x: setattr(ix, "metric", "ip"), "metric is fixed"),
         (lambda ix, x: setattr(ix, "refine", 2), "refine is fixed"),
+        (lambda ix, x: setattr(ix, "ntotal", 0), "ntotal counts the vectors"),
+        (lambda ix, x: setattr(fitted("ivf-rotate-refine"), "refine", 0), "at least 1, got 0"),
+        (lambda ix, x: setattr(ProductQuantizer(8, 2), "commitment", -1), "at least 0, got -1"),
+        (lambda ix, x: PQIndex(8, 2, refine=True), "refine must be an integer, got True"),
+        (lambda ix, x: ix.train(x), r"fit\(x\) learns"),
+        (lambda ix, x: ix(x, exclude=[[1], [2, 3], [], []]), "exclude must.*pad rows of ids"),
+        (lambda ix, x: ix.add([x[:1], x[1:]]), "x must.*join batches with torch.cat"),
+        (lambda ix, x: ix.remove({3, 6}), r"got set; gather.*list\(\)"),
+        (lambda ix, x: from_state_dict("index.pt"), "got str.*torch.load"),
+        (lambda ix, x: module_and_input("shortlist")[0](x.numpy()), "must be a tensor"),
+        (lambda ix, x: ProductQuantizer(DIM, 4).decode(x[:, :4].long()), "pack_codes"),
+        (lambda ix, x: PQEmbedding.from_embedding(ScaledEmbedding(9, 4), 2), "own forward"),
+        (lambda ix, x: ShortlistLinear.from_linear(weight_norm(nn.Linear(4, 9))), "is computed"),
         (lambda ix, x: MAKERS["ivf"]().add(x), "not fitted; call fit"),
         (lambda ix, x: IVFPQIndex(DIM, 9, 4, 1).fit(x), "9 rows for nlist=9, but x has 4"),
         (lambda ix, x: PQIndex(8, 2, 0), "bits must be 1 to 16, got 0"),

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -54,3 +55,7 @@ def test_wrong_calls():
         PQEmbedding.from_embedding(nn.Linear(4, 4), 2)
     with pytest.raises(RuntimeError, match="use from_embedding"):
         PQEmbedding(10, 4, 2)(torch.tensor([0]))
+
+
+def test_narrow_numpy_sizes_do_not_overflow():
+    assert PQEmbedding(3, 128, np.uint8(64), np.uint8(8)).codes.shape == (3, 64)

@@ -229,3 +229,13 @@ def test_stored_checkpoints_open_and_answer_as_they_did(name, device):
     module = from_state_dict(stored["state"])
     assert type(module).__name__ == name
     torch.testing.assert_close(module(stored["input"]), stored["output"])
+
+
+@pytest.mark.parametrize("changed", [0, 1])
+def test_a_shallow_copy_and_its_original_change_apart(changed, device):
+    index, queries = filled("ivf", device), vectors(5, 2, device)
+    pair, expected = (index, copy.copy(index)), index(queries)
+    pair[changed].remove(expected[1])
+    pair[changed].add(queries)
+    assert_same(pair[1 - changed](queries), expected)
+    assert_searches_right(pair[changed], queries)

@@ -2,6 +2,7 @@ import subprocess
 import sys
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
@@ -153,3 +154,9 @@ def test_scripted_layers_keep_their_methods():
     assert_same(script.decode(script.encode(x)), quantizer(x)[0])
     layer, x = module_and_input("shortlist")
     assert_same(torch.jit.script(layer).shortlist(x), layer.shortlist(x))
+
+
+def test_settings_given_as_numpy_numbers_still_script():
+    index, queries = filled("ivf-rotate-refine"), vectors(3, 2)
+    index.k, index.nprobe, index.refine, index.dim = np.array([4, 5, 6, index.dim])
+    assert_same(torch.jit.script(index)(queries), index(queries))

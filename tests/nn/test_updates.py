@@ -218,3 +218,17 @@ def test_changes_in_inference_mode_leave_an_ordinary_module(kind, device):
         module.add(vectors(1, 3))
         assert module.remove([0]) == 1
         assert_searches_right(module, vectors(3, 2, device))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("scripted", [False, True])
+def test_sparse_ids_are_told_from_all_their_neighbours(scripted, device):
+    index, ids = fitted("ivf", device), 10**15 + 7 * torch.arange(50, device=device)
+    index.add(vectors(50, 1), ids)
+    index.nprobe = index.nlist
+    index = torch.jit.script(index) if scripted else index
+    others = torch.arange(-(2**18), 2**18, device=device)  # enough to share hashes with the ids
+    assert index.remove(torch.cat([others, 10**14 + others, ids[::2]])) == 25
+    found = index(vectors(1, 2, device), 50, torch.cat([others, ids[:10]]))[1]
+    assert set(found[found >= 0].tolist()) == set(ids[1:10:2].tolist())
+    assert index.remove(ids) == 25

@@ -208,9 +208,12 @@ class Index(Storage):
         is_repeat = ordered[1:] == ordered[:-1]
         summary: list[int] = torch.stack([ordered[0], is_repeat.sum()]).tolist()
         if summary[0] < 0:
-            raise ValueError(f"ids must be at least 0, got {summary[0]}")
+            raise ValueError(f"ids must be below 2**63 and at least 0, got {summary[0]} as int64")
         if summary[1] > 0:
-            raise ValueError(f"ids must be distinct, but {int(ordered[1:][is_repeat][0])} repeats")
+            raise ValueError(
+                f"ids must be distinct, but {int(ordered[1:][is_repeat][0])} repeats; keep one "
+                "vector for each id"
+            )
         stale = self._rows_holding(ordered) if summary[0] <= self._largest_id else nothing
         if stale.numel() > 0 and not replace:
             raise ValueError(
@@ -282,9 +285,6 @@ class Index(Storage):
     def _keeps_dtype(self, name: str) -> bool:
         learned = ("center", "centroids", "codebook", "rotation")
         return name in learned or name in self._non_persistent_buffers_set
-
-    def _is_adjustable(self, name: str, value: Any) -> bool:
-        return name == "refine" and self.refine > 0 and checked_int(name, value, 0) > 0
 
     def _status(self) -> list[str]:
         return [f"ntotal={self.ntotal}", *super()._status()]

@@ -34,3 +34,14 @@ def is_among(values: Tensor, members: Tensor) -> Tensor:
     members = torch.nn.functional.pad(members.sort().values, (0, 1), value=0.0)
     places = torch.searchsorted(members[..., :-1].contiguous(), values.contiguous())
     return (members.gather(-1, places) == values) & (places < members.size(-1) - 1)
+
+
+def _slots(ids: Tensor) -> Tensor:
+    """A multiplicative hash of 20 bits. Half the values are negative, and index from the end."""
+    return (ids * 5700357409661599243).bitwise_right_shift_(44)
+
+
+def may_be_among(values: Tensor, members: Tensor) -> Tensor:
+    """True for each of ``values`` that is among the 1-D ``members``, and for a few others."""
+    table = torch.zeros(1 << 20, dtype=torch.bool, device=members.device)
+    return table.index_fill_(0, _slots(members), 1).take(_slots(values))

@@ -25,6 +25,11 @@ def from_state_dict(state: Mapping[str, Tensor], prefix: str = "") -> torch.nn.M
 
     ``prefix``, such as ``"memory."``, picks a module out of the state of a larger model.
     """
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            f"state must be a state dict, got {type(state).__name__}; pass module.state_dict(), or "
+            "torch.load(path, weights_only=True)"
+        )
     if prefix + "format_version" not in state:
         found = [key.removesuffix("format_version") for key in state if "format_version" in key]
         hint = f"; pass one of {found} as prefix" if found else ""

@@ -1,10 +1,11 @@
 """What every torchpq module shares: settings, the state-dict format, and all-or-nothing changes."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,19 @@ from torch import Tensor, nn
 from torchpq._inputs import checked_int
 from torchpq.nn import _format
 from torchpq.nn._format import StateError, StateReader
+
+Self = TypeVar("Self", bound="Module")
+
+
+def check_plain_layer(name: str, layer: Any, kind: type[nn.Module]) -> None:
+    """Raises unless the weights of ``layer`` are all there is to it."""
+    if not isinstance(layer, kind):
+        raise TypeError(f"{name} must be an nn.{kind.__name__}, got {type(layer).__name__}")
+    if type(layer).forward is not kind.forward:
+        raise TypeError(
+            f"{name} is a {type(layer).__name__}, whose own forward would be lost; fold what that "
+            f"does, such as scaling, into the weight of a plain nn.{kind.__name__}"
+        )
 
 
 def checked_codebook_shape(name: str, dim: Any, m: Any, bits: Any) -> tuple[int, int, int]:
@@ -40,10 +54,6 @@ class Module(nn.Module):
         """The public class, also for a user's subclass of it."""
         return next(base for base in cls.__mro__ if base.__module__.startswith("torchpq."))
 
-    def _is_adjustable(self, name: str, value: Any) -> bool:
-        """Whether a setting besides ``k`` and ``nprobe`` may change after construction."""
-        return False
-
     def _keeps_dtype(self, name: str) -> bool:
         """Whether casting the module leaves this parameter or buffer as it is."""
         return False
@@ -68,11 +78,21 @@ class Module(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("k", "nprobe"):
             value = checked_int(name, value, 0 if name == "k" else 1)
-        elif name in _format.SETTINGS:
-            is_change = name in self.__dict__ and value != self.__dict__[name]
-            if is_change and not self._is_adjustable(name, value):
+        elif name == "commitment":
+            if not 0 <= (value := float(value)) < math.inf:
+                raise ValueError(f"commitment must be finite and at least 0, got {value}")
+        elif name == "refine" and self.__dict__.get(name):  # the vectors are there
+            value = checked_int(name, value, 1)
+        elif name in _format.SETTINGS and name in self.__dict__:
+            if value != self.__dict__[name]:
                 raise AttributeError(f"{name} is fixed at construction; build a new module")
+            return
         super().__setattr__(name, value)
+
+    def train(self: Self, mode: bool = True) -> Self:
+        if not isinstance(mode, bool):
+            raise ValueError("train(mode) takes a bool, as in nn.Module; fit(x) learns from data")
+        return super().train(mode)
 
     def extra_repr(self) -> str:
         settings = [f"{name}={value!r}" for name, value in self._settings().items()]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchpq._inputs import checked_int, chunks, finite_floats
 from torchpq.nn._fitting import learn_quantizer
 from torchpq.nn._gradients import decoded
-from torchpq.nn._module import Module, checked_codebook_shape
+from torchpq.nn._module import Module, check_plain_layer, checked_codebook_shape
 
 
 class PQEmbedding(Module):
@@ -41,7 +41,8 @@ class PQEmbedding(Module):
             padding_idx = checked_int("padding_idx", padding_idx, -rows, rows - 1) % rows
         self.padding_idx = padding_idx
         self.codebook = nn.Parameter(torch.zeros(shape))
-        self.register_buffer("codes", torch.zeros(rows, (m * bits + 7) // 8, dtype=torch.uint8))
+        codes = torch.zeros(rows, (self.m * self.bits + 7) // 8, dtype=torch.uint8)
+        self.register_buffer("codes", codes)
         self.register_buffer("padding", None if padding_idx is None else torch.zeros(embedding_dim))
 
     @classmethod
@@ -56,8 +57,7 @@ class PQEmbedding(Module):
         progress: bool | None = None,
     ) -> "PQEmbedding":
         """Compresses each row of ``embedding`` to ``m`` codes, on its device and in its dtype."""
-        if not isinstance(embedding, nn.Embedding):
-            raise TypeError(f"embedding must be an nn.Embedding, got {type(embedding).__name__}")
+        check_plain_layer("embedding", embedding, nn.Embedding)
         weight, padding_idx = embedding.weight.detach(), embedding.padding_idx
         if embedding.max_norm is not None:
             weight = weight.renorm(embedding.norm_type, 0, embedding.max_norm)

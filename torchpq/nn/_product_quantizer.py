@@ -1,6 +1,5 @@
 """A product quantizer that trains inside a model."""
 
-import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,10 +32,8 @@ class ProductQuantizer(Module):
     ) -> None:
         super().__init__()
         self.codebook = nn.Parameter(torch.zeros(checked_codebook_shape("dim", dim, m, bits)))
-        if not 0 <= commitment < math.inf:
-            raise ValueError(f"commitment must be finite and at least 0, got {commitment}")
         self.dim, self.m, self.bits = int(dim), int(m), int(bits)
-        self.rotate, self.commitment = bool(rotate), float(commitment)
+        self.rotate, self.commitment = bool(rotate), commitment
         self.register_buffer("rotation", torch.eye(dim, dtype=torch.float32) if rotate else None)
 
     @torch.no_grad()
@@ -77,10 +74,10 @@ class ProductQuantizer(Module):
     @torch.jit.export
     def decode(self, codes: Tensor) -> Tensor:
         """The vectors ``[..., dim]`` that ``codes`` stand for, differentiable in the codebook."""
-        codes, codebook = (
-            self._checked("codes", codes, (self.m * self.bits + 7) // 8),
-            self.codebook,
-        )
+        if isinstance(codes, Tensor) and codes.dtype != torch.uint8:
+            raise TypeError("codes must be uint8, from encode or torchpq.pack_codes(indices, bits)")
+        codebook = self.codebook
+        codes = self._checked("codes", codes, (self.m * self.bits + 7) // 8)
         return unrotated(decoded(codes, codebook, self.bits), self.rotation).to(codebook.dtype)
 
     def _checked(self, name: str, x: Tensor, width: int) -> Tensor:
@@ -101,6 +98,3 @@ class ProductQuantizer(Module):
 
     def _keeps_dtype(self, name: str) -> bool:
         return name == "rotation"
-
-    def _is_adjustable(self, name: str, value: Any) -> bool:
-        return name == "commitment"

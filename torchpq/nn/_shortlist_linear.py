@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchpq._inputs import check_device, check_width, checked_int, chunk_rows
 from torchpq._kmeans import seeded
 from torchpq.nn._fitting import random_rotation
-from torchpq.nn._module import Module
+from torchpq.nn._module import Module, check_plain_layer
 from torchpq.nn._ranking import row_scores
 
 # Hidden states are huge along directions in which all rows of the weight agree. Those decide no
@@ -52,7 +52,7 @@ class ShortlistLinear(Module):
         self.register_parameter(
             "bias", nn.Parameter(torch.zeros(out_features)) if has_bias else None
         )
-        codes = torch.zeros(out_features, (hash_bits + 7) // 8, dtype=torch.uint8)
+        codes = torch.zeros(out_features, (self.hash_bits + 7) // 8, dtype=torch.uint8)
         self.register_buffer("codes", codes)
         self.register_buffer("projection", torch.zeros(hash_bits, in_features, dtype=torch.float32))
         self.register_buffer("offset", torch.zeros(hash_bits, dtype=torch.float32))
@@ -61,9 +61,17 @@ class ShortlistLinear(Module):
     def from_linear(
         cls, linear: nn.Linear, *, hash_bits: int = 1024, k: int = 100, seed: int = 0
     ) -> "ShortlistLinear":
-        """Hashes the rows of ``linear``. Its parameters are shared, so tied weights stay tied."""
-        if not isinstance(linear, nn.Linear):
-            raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
+        """Hashes the rows of ``linear``. Its parameters are shared, so tied weights stay tied.
+
+        The defaults find GPT-2's best token only 9 times in 10; for a language model, start from
+        ``hash_bits=2048, k=1000``.
+        """
+        check_plain_layer("linear", linear, nn.Linear)
+        if not isinstance(linear.weight, nn.Parameter):
+            raise TypeError(
+                "linear.weight is computed and cannot be shared; remove its parametrization or "
+                "pruning first"
+            )
         has_bias = linear.bias is not None
         with torch.device("meta"):
             module = cls(

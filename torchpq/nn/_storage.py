@@ -20,7 +20,7 @@ from torch import Tensor
 
 from torchpq._inputs import chunk_rows
 from torchpq.nn._format import StateError, StateReader, scalar
-from torchpq.nn._lists import is_among, list_sizes, lists_of, packed_starts, span_rows
+from torchpq.nn._lists import is_among, list_sizes, lists_of, may_be_among, packed_starts, span_rows
 from torchpq.nn._module import Module
 
 # Kept outside the modules, since export restores their attributes and copies must not inherit them.
@@ -46,7 +46,7 @@ class _GrowingBuffer:
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def __get__(self, module: Any, owner: type | None = None) -> Any:
+    def __get__(self, module: "Storage | None", owner: type | None = None) -> Any:
         if module is None:
             return self
         # Dynamo in torch 2.11 would rewrite module.__dict__["_buffers"] to module._buffers.
@@ -74,7 +74,7 @@ class Storage(Module):
         self.ntotal = 0
         self._largest_id = -1
         self._reserve = 0
-        self._is_shared = False  # with a script or a recording: copy the columns before writing
+        self._is_shared = False  # with a script, recording or copy: clone before writing
         buffers = {
             "_codes": torch.zeros(1, code_bytes, dtype=torch.uint8),
             "_ids": torch.full((1,), -1),
@@ -87,11 +87,23 @@ class Storage(Module):
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer, persistent=False)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "ntotal" and name in self.__dict__ and value != len(self._extent):
+            raise AttributeError("ntotal counts the vectors; change it by add, remove or reset")
+        super().__setattr__(name, value)
+
     # Sharing and undoing.
 
     def __prepare_scriptable__(self) -> "Storage":
         self._is_shared = True
         return self
+
+    def __copy__(self) -> "Storage":
+        """Shares the rows until either side changes them."""
+        self._is_shared = True
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, _buffers=self._buffers.copy())
+        return twin
 
     def _note_recording(self, is_captured: bool) -> None:
         """A trace, an export or a CUDA graph now reads these rows, and must keep seeing them."""
@@ -160,19 +172,25 @@ class Storage(Module):
         return self._codes[:count], None if mask is None else mask[:count]
 
     def _set_ntotal(self, count: int) -> None:
-        self.ntotal, self._extent = count, self._extent.new_empty([count, 0])
+        self._extent = self._extent.new_empty([count, 0])
+        self.ntotal = count
 
     # Finding.
 
     def _holds(self, ids: Tensor) -> Tensor:
         """For each row, whether its id is among the 1-D ``ids``."""
-        # A table of all ids is several times faster than a search, where it is small. Its size
-        # changes with each add, which a compiler would not like.
-        if not torch.compiler.is_compiling() and self._largest_id < 8 * self.ntotal:
+        # Tables are several times faster than a search, but have sizes that a compiler dislikes.
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and self._largest_id < 8 * self.ntotal:
             absent = self._largest_id + 1
             table = torch.zeros(absent + 2, dtype=torch.bool, device=ids.device)
             table.index_fill_(0, ids.clamp_max(absent).masked_fill(ids < 0, absent), 1)
             return table.take(self._ids)
+        if is_eager and ids.is_cpu:  # on a GPU, nonzero would wait
+            is_held = may_be_among(self._ids, ids)
+            rows = is_held.nonzero().flatten()
+            likely = self._ids.take(rows)
+            return is_held.index_copy_(0, rows, is_among(likely, ids) & (likely >= 0))
         return is_among(self._ids, ids) & (self._ids >= 0)
 
     def _rows_holding(self, ids: Tensor) -> Tensor:
@@ -229,12 +247,8 @@ class Storage(Module):
             for place, values in enumerate(self._read(sources[first : first + step])):
                 columns[place].index_copy_(0, targets[first : first + step], values)
         self._set_columns(columns)
-        self._list_starts, self._list_ends, self._list_limits = (
-            starts,
-            starts + sizes,
-            starts + room,
-        )
-        self._reserve = total_room
+        self._list_starts, self._list_ends = starts, starts + sizes
+        self._list_limits, self._reserve = starts + room, total_room
 
     def _delete(self, rows: Tensor) -> None:
         """Fills the holes that distinct ``rows`` leave with the last rows of the same lists."""
