@@ -157,14 +157,27 @@ Metric Call::metric(const std::string& name) const {
 }
 
 Tensor Call::empty(const Shape& shape, ScalarType dtype) const {
-  try {
-    return torch::stable::empty(shape, dtype, std::nullopt, device_);
-  } catch (const std::runtime_error&) {
-    // The stable ABI drops the cause, and batch-size finders look for these words.
-    throw std::runtime_error(std::string(device_.is_cuda() ? "CUDA" : "CPU") +
-                             " out of memory. torchpq::" + op_ + " tried to allocate " +
-                             dtype_name(dtype) + " " + shape_text(shape));
+  Shape strides(shape.size());
+  int64_t stride = 1;
+  bool overflows = false;
+  for (size_t dim = shape.size(); dim-- > 0;) {
+    strides[dim] = stride;
+    overflows |= __builtin_mul_overflow(stride, std::max<int64_t>(shape[dim], 1), &stride);
   }
+  // The shim's own call, as torch::stable::empty looks its op up by name each time.
+  AtenTensorHandle handle = nullptr;
+  const auto shim_dtype = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
+  const int32_t device_type =
+      device_.is_cuda() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
+  if (!overflows &&
+      aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), shim_dtype,
+                               device_type, device_.index(), &handle) == AOTI_TORCH_SUCCESS) {
+    return Tensor(handle);
+  }
+  // The stable ABI drops the cause, and batch-size finders look for these words.
+  throw std::runtime_error(std::string(device_.is_cuda() ? "CUDA" : "CPU") +
+                           " out of memory. torchpq::" + op_ + " tried to allocate " +
+                           dtype_name(dtype) + " " + shape_text(shape));
 }
 
 void* Call::scratch(int64_t bytes) {

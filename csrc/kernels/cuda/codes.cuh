@@ -9,13 +9,6 @@ namespace torchpq::cuda {
 // allocation, but the one around its last may not, so open() puts that one together from bytes.
 class Words {
  public:
-  // 32 bits from any bit position, loaded now and shifted later.
-  struct Window {
-    uint32_t low, high, shift;
-
-    __device__ uint32_t bits() const { return __funnelshift_r(low, high, shift); }
-  };
-
   Words(const uint8_t* data, int64_t bytes)
       : skipped_(static_cast<int>(reinterpret_cast<uintptr_t>(data) % 4)),
         tail_bytes_(static_cast<int>((skipped_ + bytes) % 4)),
@@ -27,10 +20,10 @@ class Words {
     for (int i = 0; i < tail_bytes_; ++i) tail_ |= uint32_t{tail[i]} << 8 * i;
   }
 
-  // Bits past the end of the array are arbitrary.
-  __device__ Window window(int64_t bit) const {
+  // 32 bits from any position. Those past the end of the array are arbitrary.
+  __device__ uint32_t window(int64_t bit) const {
     bit += 8 * skipped_;
-    return {word(bit >> 5), word((bit >> 5) + 1), static_cast<uint32_t>(bit) & 31};
+    return __funnelshift_r(word(bit >> 5), word((bit >> 5) + 1), static_cast<uint32_t>(bit));
   }
 
  private:
@@ -65,19 +58,18 @@ struct Codes {
   __device__ void open() { words.open(); }
 
   __device__ uint32_t at(int64_t row, int sub) const {
-    if (bits == 8) return data[row * bytes + sub];
-    return words.window(row * bytes * 8 + int64_t{sub} * bits).bits() & ((1u << bits) - 1);
+    return words.window(row * bytes * 8 + int64_t{sub} * bits) & ((1u << bits) - 1);
   }
 
-  // One code of rows first, first + stride and so on up to `last`, with all loads in flight at
-  // once.
-  template <int kCount>
-  __device__ void column(uint32_t (&found)[kCount], int64_t first, int stride, int64_t last,
-                         int sub) const {
+  // found[i] = at(row(i), sub(i)), with all loads in flight at once.
+  template <int kCount, class Row, class Sub>
+  __device__ void gather(uint32_t (&found)[kCount], const Row& row, const Sub& sub) const {
     if (bits == 8) {
-      for (int i = 0; i < kCount; ++i) found[i] = data[min(first + i * stride, last) * bytes + sub];
+      for (int i = 0; i < kCount; ++i)
+        found[i] =
+            __ldg(data + sub(i) + static_cast<uint64_t>(row(i)) * static_cast<uint32_t>(bytes));
     } else {
-      for (int i = 0; i < kCount; ++i) found[i] = at(min(first + i * stride, last), sub);
+      for (int i = 0; i < kCount; ++i) found[i] = at(row(i), sub(i));
     }
   }
 
@@ -90,7 +82,7 @@ struct Codes {
     const uint32_t low_bits = (1u << bits) - 1;
     float sum = 0;
     for (int first = 0; first < m; first += per_window) {
-      uint32_t window = words.window(row * bytes * 8 + int64_t{first} * bits).bits();
+      uint32_t window = words.window(row * bytes * 8 + int64_t{first} * bits);
       const int last = min(m, first + per_window);
 #pragma unroll 4
       for (int sub = first; sub < last; ++sub, window >>= bits) {

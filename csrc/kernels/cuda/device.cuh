@@ -20,20 +20,38 @@ __device__ T shift_down(T value, int power) {
 
 template <class T>
 __device__ T* dynamic_shared() {
-  extern __shared__ uint4 dynamic_shared_memory[];
+  extern __shared__ __align__(128) uint4 dynamic_shared_memory[];
   return reinterpret_cast<T*>(dynamic_shared_memory);
 }
 
 // The sum over each aligned group of `lanes` lanes, a power of two. The whole warp must call it.
 template <class T>
 __device__ T sum_over_lanes(T value, int lanes) {
-  for (int step = lanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+#pragma unroll
+  for (int step = 1; step < kWarp; step *= 2) {
+    if (step >= lanes) break;
+    value += __shfl_xor_sync(kAllLanes, value, step);
+  }
+  return value;
+}
+
+// The sum over this lane and those before it.
+template <class T>
+__device__ T sum_through_lane(T value) {
+  for (int step = 1; step < kWarp; step *= 2) {
+    const T earlier = __shfl_up_sync(kAllLanes, value, step);
+    if (lane_id() >= step) value += earlier;
+  }
   return value;
 }
 
 // For values that are not negative, and whose order is therefore that of their bits. NaN wins.
 __device__ inline float max_over_warp(float value) {
   return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(value)));
+}
+
+__device__ inline void prefetch_line(const void* address) {
+  asm("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 // Division of a non-negative int by a divisor that is fixed on the host.
@@ -48,12 +66,21 @@ class Divider {
   uint64_t magic_;
 };
 
-template <class T>
-struct alignas(4 * sizeof(T)) Four {
-  T values[4];
+// Elements that one instruction loads.
+template <class T, int kWidth>
+struct alignas(kWidth * sizeof(T)) Piece {
+  T values[kWidth];
 
   __device__ float operator[](int i) const { return static_cast<float>(values[i]); }
 };
+
+template <class T>
+using Four = Piece<T, 4>;
+
+template <int kWidth, class T>
+__device__ Piece<T, kWidth> load_piece(const T* data) {
+  return *reinterpret_cast<const Piece<T, kWidth>*>(data);
+}
 
 // Whether rows of `width` elements from `data` can be read as Fours. Null data can.
 template <class T>
@@ -61,9 +88,11 @@ bool in_fours(const T* data, int64_t width) {
   return width % 4 == 0 && aligned(data, sizeof(Four<T>));
 }
 
-template <class T>
-__device__ Four<T> load_four(const T* data) {
-  return *reinterpret_cast<const Four<T>*>(data);
+// Calls body with the width of a Piece, 4 or 1, as a compile-time constant.
+template <class Body>
+__device__ auto with_width(bool fours, const Body& body) {
+  if (fours) return body(std::integral_constant<int, 4>{});
+  return body(std::integral_constant<int, 1>{});
 }
 
 // Elements [first, first + 4) of a row, with zeros past its end.
@@ -71,7 +100,7 @@ template <class T>
 __device__ Four<T> load_four(const T* row, int first, int width, bool fours) {
   Four<T> four{{T(0.f), T(0.f), T(0.f), T(0.f)}};
   if (fours) {
-    if (first < width) four = load_four(row + first);
+    if (first < width) four = load_piece<4>(row + first);
   } else {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -81,16 +110,11 @@ __device__ Four<T> load_four(const T* row, int first, int width, bool fours) {
   return four;
 }
 
-// For kernels that read an operand too rarely to be worth one instantiation per dtype.
+// The float at an index, for kernels that read too few to be worth a loop for each dtype.
 __device__ inline float load_float(Floats floats, int64_t index) {
-  switch (floats.dtype) {
-    case Dtype::kFloat16:
-      return static_cast<const __half*>(floats.data)[index];
-    case Dtype::kBfloat16:
-      return static_cast<const __nv_bfloat16*>(floats.data)[index];
-    default:
-      return static_cast<const float*>(floats.data)[index];
-  }
+  float value;
+  with_elements(floats, [&](const auto* data) { value = data[index]; });
+  return value;
 }
 
 }  // namespace torchpq::cuda

@@ -22,6 +22,16 @@ __device__ inline float cost_of_grade(Grade grade) {
   return __uint_as_float(grade ^ ((static_cast<int32_t>(~grade) >> 31) | 0x80000000));
 }
 
+// The n-th lowest of the lanes' grades, for 1 <= n <= kWarp. It takes up to n rounds.
+__device__ inline Grade nth_in_warp(Grade own, int n) {
+  for (;;) {
+    const Grade lowest = __reduce_min_sync(kAllLanes, own);
+    n -= __popc(__ballot_sync(kAllLanes, own == lowest));
+    if (n <= 0) return lowest;
+    if (own == lowest) own = kNoGrade;
+  }
+}
+
 __device__ inline Key make_key(Grade grade, uint32_t row) { return Key{grade} << 32 | row; }
 __device__ inline Grade grade_of(Key key) { return static_cast<Grade>(key >> 32); }
 __device__ inline uint32_t row_of(Key key) { return static_cast<uint32_t>(key); }

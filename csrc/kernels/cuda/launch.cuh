@@ -72,8 +72,9 @@ inline void zero(CudaContext& context, void* data, int64_t bytes) {
 }
 
 // Calls body(pointer) with the operand's element type. float64 is for the caller to handle.
+#pragma nv_exec_check_disable
 template <class Body>
-void with_elements(Floats floats, const Body& body) {
+__host__ __device__ void with_elements(Floats floats, const Body& body) {
   switch (floats.dtype) {
     case Dtype::kFloat16:
       return body(static_cast<const __half*>(floats.data));

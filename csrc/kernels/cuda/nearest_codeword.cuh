@@ -112,6 +112,7 @@ class NearestCodeword {
       }
     }
     if (!bounded) {
+#pragma unroll 1
       for (int index = 0; index < ksub_; ++index) consider(choice, first, index);
     }
     return choice.best == kNoKey ? max(choice.only, 0) : row_of(choice.best);
@@ -130,17 +131,24 @@ class NearestCodeword {
       choice.only = index;
       return;
     }
-    if (choice.best == kNoKey)
-      choice.best = exact_key(job_.x, first, codewords_, dsub_, choice.only);
-    choice.best = min(choice.best, exact_key(job_.x, first, codewords_, dsub_, index));
+    if (choice.best == kNoKey) choice.best = exact_key(job_, first, codewords_, choice.only);
+    choice.best = min(choice.best, exact_key(job_, first, codewords_, index));
   }
 
-  __device__ __noinline__ static Key exact_key(Floats x, int64_t first, const float* codewords,
-                                               int dsub, int index) {
+  __device__ __noinline__ static Key exact_key(const Encoding& job, int64_t first,
+                                               const float* codewords, int index) {
+    const int dsub = static_cast<int>(job.codebook.dsub);
     float sum = 0;
-#pragma unroll 4
-    for (int i = 0; i < dsub; ++i)
-      sum = add_term(sum, Metric::kL2, load_float(x, first + i), 0, codewords[index * dsub + i]);
+    with_elements(job.x, [&](const auto* x) {
+      with_width(job.fours, [&](auto width) {
+#pragma unroll 2
+        for (int i = 0; i < dsub; i += width) {
+          const auto own = load_piece<width>(x + first + i);
+          const auto codeword = load_piece<width>(codewords + index * dsub + i);
+          for (int j = 0; j < width; ++j) sum = add_term(sum, Metric::kL2, own[j], codeword[j]);
+        }
+      });
+    });
     return make_key(grade_of_cost(sum), index);
   }
 
@@ -207,12 +215,7 @@ class NearestCodeword {
         for (int j = 0; j < 4; ++j) values[i + j] = four[j];
       }
     };
-    if (job_.x.dtype == Dtype::kFloat32)
-      load(static_cast<const float*>(job_.x.data));
-    else if (job_.x.dtype == Dtype::kFloat16)
-      load(static_cast<const __half*>(job_.x.data));
-    else
-      load(static_cast<const __nv_bfloat16*>(job_.x.data));
+    with_elements(job_.x, load);
 
     float squared = 0;
     uint32_t words[4 * kChunks];
@@ -256,11 +259,11 @@ class NearestCodeword {
                          starts[2 * half + 1]};
 #pragma unroll
         for (int c = 0; c + 1 < kChunks; c += 2) {
-          mma(sums, uint4{operand(c).x, operand(c).y, operand(c + 1).x, operand(c + 1).y},
-              words[c][i], words[c + 1][i], sums);
+          mma<Operands::kFloat16>(
+              sums, uint4{operand(c).x, operand(c).y, operand(c + 1).x, operand(c + 1).y},
+              words[c][i], words[c + 1][i]);
         }
-        if constexpr (kChunks % 2 == 1)
-          mma(sums, operand(kChunks - 1), words[kChunks - 1][i], sums);
+        if constexpr (kChunks % 2 == 1) half_mma(sums, operand(kChunks - 1), words[kChunks - 1][i]);
         use(2 * half, sums[0], sums[1]);
         use(2 * half + 1, sums[2], sums[3]);
       }

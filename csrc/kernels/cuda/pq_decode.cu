@@ -1,4 +1,4 @@
-// A block decodes one slab of columns for many rows. With enough rows the slab's codewords go to
+// A block decodes one slab of columns for many rows. Where that pays, the slab's codewords go to
 // shared memory, code-major, so that a warp's gathers fall into distinct banks.
 #include "kernels/cuda/codes.cuh"
 #include "kernels/pq_decode.h"
@@ -17,7 +17,6 @@ struct Slabs {
   int row_units;
   int width;  // a power of two
   int count;
-  int64_t block_rows;
 };
 
 template <class Unit, bool kShared>
@@ -41,17 +40,19 @@ __global__ void __launch_bounds__(kThreads)
   if (column >= slabs.row_units) return;
 
   codes.open();
-  const int64_t begin = blockIdx.x / slabs.count * slabs.block_rows,
-                end = min(begin + slabs.block_rows, rows);
-  for (int64_t first = begin + own_row; first < end; first += kRowsInFlight * stride) {
+  const int64_t pass_rows = kRowsInFlight * stride;
+  for (int64_t first = blockIdx.x / slabs.count * pass_rows + own_row; first < rows;
+       first += gridDim.x / slabs.count * pass_rows) {
     uint32_t own_codes[kRowsInFlight];
-    codes.column(own_codes, first, stride, end - 1, sub);
+    codes.gather(
+        own_codes, [&](int i) { return min(first + i * stride, rows - 1); },
+        [&](int) { return sub; });
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
       const int64_t row = first + i * stride;
       const Unit unit = kShared ? slab[own_codes[i] * slabs.width]
                                 : __ldg(source + int64_t{own_codes[i]} * slabs.codeword_units);
-      if (row < end) __stcs(decoded + row * slabs.row_units + column, unit);
+      if (row < rows) __stcs(decoded + row * slabs.row_units + column, unit);
     }
   }
 }
@@ -64,21 +65,24 @@ void decode(CudaContext& context, const PqDecode& args) {
   slabs.row_units = narrow_size(args.format.m * args.codeword_bytes / kUnit, "M * dsub");
   slabs.codeword_units = static_cast<int>(args.codeword_bytes / kUnit);
 
-  // A slab must span whole sectors of the output, and repay its loading.
+  // The caches serve codewords of a whole sector well, and those of half a sector from L1. A slab
+  // in
+  // shared memory must span whole sectors of the output, and repay its loading.
+  const bool cached_well =
+      args.codeword_bytes >= 32 ||
+      (args.codeword_bytes >= 16 && ksub * slabs.row_units * kUnit <= 2 * kSlabBytes);
   const int64_t fitting_bytes = kSlabBytes / ksub;
-  const int blocks = 3 * Device::current().processors;
-  const bool shared = fitting_bytes >= 64 &&
+  const int blocks = 2 * Device::current().processors;
+  const bool shared = !cached_well && fitting_bytes >= 64 &&
                       args.rows * slabs.row_units * kUnit >= int64_t{2} * blocks * kSlabBytes;
   slabs.width = power_of_two(slabs.row_units, 1,
                              shared ? std::min<int>(fitting_bytes / kUnit, kWarp) : kWarp);
   slabs.count = ceil_div(slabs.row_units, slabs.width);
-  const int64_t pass_rows = kThreads / slabs.width * kRowsInFlight;
-  slabs.block_rows =
-      shared ? round_up(ceil_div<int64_t>(args.rows, std::max(blocks / slabs.count, 1)), pass_rows)
-             : pass_rows;
+  const int64_t passes = ceil_div<int64_t>(args.rows, kThreads / slabs.width * kRowsInFlight);
+  const int64_t slab_blocks =
+      std::clamp<int64_t>((shared ? blocks : INT32_MAX) / slabs.count, 1, passes);
 
-  const Grid grid{slabs.count * ceil_div(args.rows, slabs.block_rows), kThreads,
-                  shared ? ksub * slabs.width * kUnit : 0};
+  const Grid grid{slabs.count * slab_blocks, kThreads, shared ? ksub * slabs.width * kUnit : 0};
   launch(context, shared ? pq_decode_kernel<Unit, true> : pq_decode_kernel<Unit, false>, grid,
          Codes(args.codes, args.rows, args.format), args.rows, slabs,
          reinterpret_cast<const Unit*>(args.codebook), reinterpret_cast<Unit*>(args.decoded));

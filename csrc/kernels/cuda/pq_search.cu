@@ -1,5 +1,7 @@
 #include "kernels/cuda/search/bounded_scan.cuh"
 #include "kernels/cuda/search/code_rows.cuh"
+#include "kernels/cuda/search/exact_scan.cuh"
+#include "kernels/cuda/search/float_bound.cuh"
 #include "kernels/ivfpq_search.h"
 
 namespace torchpq {
@@ -8,24 +10,17 @@ namespace {
 
 RowCosts codeword_costs(const PqSearch& args, const Lists& lists, const NarrowLayout& layout) {
   const Codebook& book = args.codebook;
-  const double gathers = book.dsub % 4 == 0 ? book.m * ceil_div<int64_t>(book.dsub, 32)
-                                            : book.m * ceil_div<int64_t>(book.dsub, 8);
-  const double row = 4 + gathers + book.dim() / 12.0;
-  return {row,
-          100,
-          row,
-          8 + 200.0 / std::max(layout.piece(), 4),
-          layout.padding.steps(),
-          layout.table_bytes(),
-          args.metric == Metric::kL2 && !lists.flat()};
+  const int64_t steps = layout.padding.steps();
+  const double row = 4 + book.m / 2.0 + book.dim() * (book.dsub % 4 == 0 ? 0.25 : 0.6);
+  return {row, 100, row, 2 + 3.0 * steps, steps, args.metric == Metric::kL2 && !lists.flat()};
 }
 
-RowCosts with_table(RowCosts costs, const PqSearch& args, const Lists& lists) {
+RowCosts with_table(RowCosts costs, const PqSearch& args, const Lists& lists, bool banked) {
   const Codebook& book = args.codebook;
-  const double table = book.ksub * book.dim() / 10.0;
-  costs.exact_row = 0.3 + book.m * (book.ksub <= kWarp ? 0.05 : 0.11);
+  const double table = book.ksub * book.dim() / 12.0;
+  costs.exact_row = 0.5 + book.m * (banked || book.ksub <= kWarp ? 0.06 : 0.125);
   costs.exact_list =
-      300 + table / (args.metric == Metric::kL2 ? 1 : std::max<int64_t>(lists.nprobe, 1));
+      800 + table / (args.metric == Metric::kL2 ? 1 : std::max<int64_t>(lists.nprobe, 1));
   return costs;
 }
 
@@ -38,10 +33,11 @@ void search_codes(CudaContext& context, const PqSearch& args, const Lists& lists
                              args.metric};
   const Codes codes(args.codes, args.top.rows, args.format);
   const CodewordScorer by_codewords(queries, book, codes);
-  const NarrowLayout layout(book, args.format);
+  const NarrowLayout layout(book, codes);
 
+  const bool banked = BankedTable::suits(book, codes);
   const RowCosts direct = codeword_costs(args, lists, layout),
-                 tabled = with_table(direct, args, lists);
+                 tabled = with_table(direct, args, lists, banked);
   const int64_t table_bytes =
       book.m * book.ksub * sizeof(float) +
       Selection::shared_bytes(ExactScan::kSmallestRound, ExactScan::kThreads) + 16;
@@ -50,27 +46,29 @@ void search_codes(CudaContext& context, const PqSearch& args, const Lists& lists
   const RowCosts& costs = use_table ? tabled : direct;
 
   QueryList left;
-  if (const auto plan =
-          plan_bounded_scan(device, problem, costs, exact_scan_cycles(problem, costs))) {
+  const double rival =
+      layout.table_bytes() <= kScratchLimit / 4 ? exact_scan_cycles(problem, costs) : 0;
+  if (const auto plan = plan_bounded_scan(device, problem, costs, rival)) {
     const Frame frame = measure_frame(
         context, {{book.data, Dtype::kFloat32}, book.ksub, static_cast<int>(book.dsub)},
         layout.padding);
-    const __half* table = narrow_codebook(context, book, layout, frame);
+    const CodeRows rows(context, book, codes, layout, frame);
     const FloatBound bound{args.metric, Rounding(frame.positions)};
     left = bounded_scan(
         context, device, problem, *plan,
         [&](const Problem& batch, int64_t first, const Workspace& workspace) {
           prepare_pairs(context, batch, workspace, queries, first, frame);
         },
-        [&](const ProductScan& scan) {
-          scan_code_products(context, scan, codes, layout, table, bound);
-        },
-        by_codewords);
+        rows, bound, by_codewords);
   }
-  if (use_table) {
-    exact_scan(context, device, problem, TableScorer(queries, book, codes), left);
+  if (use_table && banked) {
+    exact_scan(context, device, problem, costs, TableScorer<BankedTable>(queries, book, codes),
+               left);
+  } else if (use_table) {
+    exact_scan(context, device, problem, costs, TableScorer<PlainTable>(queries, book, codes),
+               left);
   } else {
-    exact_scan(context, device, problem, by_codewords, left);
+    exact_scan(context, device, problem, costs, by_codewords, left);
   }
 }
 

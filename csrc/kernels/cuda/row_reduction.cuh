@@ -80,7 +80,8 @@ __device__ Reduction merge_over_block(Reduction own) {
   if (lane_id() == 0) of_warp[warp_id()] = own;
   __syncthreads();
   if (warp_id() > 0) return own;
-  return merge_over_lanes(lane_id() < blockDim.x / kWarp ? of_warp[lane_id()] : Reduction{}, kWarp);
+  const int warps = blockDim.x / kWarp;
+  return merge_over_lanes(of_warp[lane_id() & (warps - 1)], warps);
 }
 
 template <class Reduction, class T>

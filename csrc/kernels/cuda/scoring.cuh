@@ -1,116 +1,113 @@
 // The float32 scores that decide every result: sums of squared differences, or of products.
+// Loops here issue all loads of a round before they branch on anything, so that those overlap.
 #pragma once
 
 #include "kernels/cuda/device.cuh"
 
 namespace torchpq::cuda {
 
-// One dimension's term, for a row that stands for centroid + x.
-__device__ inline float add_term(float sum, Metric metric, float query, float centroid, float x) {
-  if (metric == Metric::kIp) return fmaf(query, centroid + x, sum);
-  const float difference = (query - centroid) - x;
-  return fmaf(difference, difference, sum);
+// Calls body with the metric as a compile-time constant.
+template <class Body>
+__device__ void with_metric(Metric metric, const Body& body) {
+  if (metric == Metric::kL2) return body(std::integral_constant<Metric, Metric::kL2>{});
+  body(std::integral_constant<Metric, Metric::kIp>{});
 }
 
-// `centroid` may be null, for zeros.
+__device__ inline float add_term(float sum, Metric metric, float query, float x) {
+  return metric == Metric::kIp ? fmaf(query, x, sum) : fmaf(query - x, query - x, sum);
+}
+
+// A row x stands for centroid + x. `centroid` may be null, for zeros.
 struct Query {
   const float* values;
   const float* centroid;
   Metric metric;
+};
 
-  __device__ float add_one(float sum, int dim, float x) const {
-    return add_term(sum, metric, values[dim], centroid ? centroid[dim] : 0.f, x);
+// Neighbouring lanes share a row, kWidth dimensions at a time. This is one lane's part of a stretch
+// of stretch(lanes) dimensions from `first`, cut off at `end`.
+template <int kWidth>
+struct QueryPart {
+  static constexpr int kPieces = 4;
+
+  int dims[kPieces];  // where each piece starts; pieces past the end repeat the last one
+  bool real[kPieces];
+  Piece<float, kWidth> own[kPieces];
+
+  __device__ static int stretch(int lanes) { return kPieces * kWidth * lanes; }
+
+  __device__ QueryPart(const float* query, int first, int end, int lanes) {
+    for (int i = 0; i < kPieces; ++i) {
+      const int dim = first + kWidth * (i * lanes + (threadIdx.x & (lanes - 1)));
+      dims[i] = min(dim, end - kWidth);
+      real[i] = dim < end;
+      own[i] = load_piece<kWidth>(query + dims[i]);
+    }
   }
 
-  template <class T>
-  __device__ float add_four(float sum, int dim, Four<T> x) const {
-    const Four<float> own = load_four(values + dim);
-    const Four<float> offset = centroid ? load_four(centroid + dim) : Four<float>{};
+  // source(i) is the address of a row's i-th piece.
+  template <class Source>
+  __device__ float score(const float* centroid, Metric metric, const Source& source) const {
+    decltype(load_piece<kWidth>(source(0))) row[kPieces];
+    Piece<float, kWidth> offset[kPieces];
+    for (int i = 0; i < kPieces; ++i) row[i] = load_piece<kWidth>(source(i));
+    float sum = 0;
+    const auto add = [&](auto metric, auto has_centroid) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sum = add_term(sum, metric, own[i], offset[i], x[i]);
+      for (int i = 0; i < kPieces; ++i) {
+        float part = 0;
+        for (int j = 0; j < kWidth; ++j) {
+          if (!has_centroid)
+            part = add_term(part, metric, own[i][j], row[i][j]);
+          else if (metric == Metric::kL2)
+            part = add_term(part, metric, own[i][j] - offset[i][j], row[i][j]);
+          else
+            part = add_term(part, metric, own[i][j], offset[i][j] + row[i][j]);
+        }
+        if (real[i]) sum += part;
+      }
+    };
+    if (centroid == nullptr) {
+      with_metric(metric, [&](auto known) { add(known, std::false_type{}); });
+    } else {
+      for (int i = 0; i < kPieces; ++i)
+        offset[i] = load_piece<kWidth>(centroid + static_cast<uint32_t>(dims[i]));
+      with_metric(metric, [&](auto known) { add(known, std::true_type{}); });
+    }
     return sum;
   }
-
-  // The score of x against dimensions [first, first + width), shared by a group of `lanes` lanes.
-  template <class T>
-  __device__ float score(const T* x, int first, int width, int lanes, bool fours) const {
-    const int lane = threadIdx.x & (lanes - 1);
-    float sum = 0;
-    if (fours) {
-#pragma unroll 4
-      for (int i = 4 * lane; i < width; i += 4 * lanes) {
-        sum = add_four(sum, first + i, load_four(x + i));
-      }
-    } else {
-#pragma unroll 4
-      for (int i = lane; i < width; i += lanes) sum = add_one(sum, first + i, x[i]);
-    }
-    return sum_over_lanes(sum, lanes);
-  }
 };
 
-// How many lanes share a row of `width` floats.
-inline int lanes_for_row(int64_t width) {
-  return power_of_two(ceil_div<int64_t>(width, 16), 1, kWarp);
+// The score over dimensions [begin, end) of a row whose dimension d is x[d].
+template <int kWidth>
+__device__ float score_row(const Query& query, const float* x, int begin, int end, int lanes) {
+  float sum = 0;
+#pragma unroll 1
+  for (int first = begin; first < end; first += QueryPart<kWidth>::stretch(lanes)) {
+    const QueryPart<kWidth> part(query.values, first, end, lanes);
+    sum += part.score(query.centroid, query.metric, [&](int i) { return x + part.dims[i]; });
+  }
+  return sum_over_lanes(sum, lanes);
 }
 
-// Scores a query against every codeword: an ADC table.
-struct TableBuilder {
-  const float* codebook;
-  int64_t entries;
-  int bits;
-  int dsub;
-  int lanes;
-  bool fours;
-
-  TableBuilder(const Codebook& book, const float* queries, const float* centroids)
-      : codebook(book.data),
-        entries(book.m * book.ksub),
-        bits(std::countr_zero<uint64_t>(book.ksub)),
-        dsub(static_cast<int>(book.dsub)),
-        lanes(power_of_two(book.dsub / 8, 1, kWarp)),
-        fours(in_fours(book.data, dsub) && in_fours(queries, dsub) && in_fours(centroids, dsub)) {}
-
-  // Entries [begin, end), by the whole block.
-  __device__ void build(const Query& query, int64_t begin, int64_t end, float* table) const {
-    if (fours && dsub == 4) return build_from_fours<1>(query, begin, end, table);
-    if (fours && dsub == 8) return build_from_fours<2>(query, begin, end, table);
-    for (int64_t first = begin; first < end; first += shift_down(blockDim.x, lanes)) {
-      const int64_t own = first + shift_down(threadIdx.x, lanes), entry = min(own, end - 1);
-      const int dim = static_cast<int>(entry >> bits) * dsub;
-      const float score = query.score(codebook + entry * dsub, dim, dsub, lanes, fours);
-      if (own < end && (threadIdx.x & (lanes - 1)) == 0) table[entry] = score;
+// Adds to each sum the score of dimensions [dim, dim + dsub) against the codeword at codeword(i).
+// The query is read once for all of them. For ip it must have no centroid.
+template <int kWidth, Metric kMetric, int kCount, class Codeword>
+__device__ void score_codewords(const Query& query, int dim, int dsub, const Codeword& codeword,
+                                float (&sums)[kCount]) {
+#pragma unroll 1
+  for (int offset = 0; offset < dsub; offset += kWidth) {
+    Piece<float, kWidth> pieces[kCount];
+    for (int i = 0; i < kCount; ++i) pieces[i] = load_piece<kWidth>(codeword(i) + offset);
+    auto own = load_piece<kWidth>(query.values + dim + offset);
+    if (kMetric == Metric::kL2 && query.centroid != nullptr) {
+      const auto centroid = load_piece<kWidth>(query.centroid + dim + offset);
+      for (int j = 0; j < kWidth; ++j) own.values[j] -= centroid[j];
+    }
+    for (int i = 0; i < kCount; ++i) {
+      for (int j = 0; j < kWidth; ++j) sums[i] = add_term(sums[i], kMetric, own[j], pieces[i][j]);
     }
   }
-
- private:
-  // Codewords this short leave one load in flight a thread, unless entries are unrolled together.
-  template <int kFours>
-  __device__ void build_from_fours(const Query& query, int64_t begin, int64_t end,
-                                   float* table) const {
-    constexpr int kTogether = 4 / kFours;
-    for (int64_t first = begin + threadIdx.x; first < end; first += kTogether * blockDim.x) {
-      Four<float> codewords[kTogether][kFours];
-#pragma unroll
-      for (int i = 0; i < kTogether; ++i) {
-        const float* codeword = codebook + min(first + i * blockDim.x, end - 1) * 4 * kFours;
-#pragma unroll
-        for (int j = 0; j < kFours; ++j) codewords[i][j] = load_four(codeword + 4 * j);
-      }
-#pragma unroll
-      for (int i = 0; i < kTogether; ++i) {
-        const int64_t entry = first + i * blockDim.x;
-        if (entry >= end) break;
-        float sum = 0;
-#pragma unroll
-        for (int j = 0; j < kFours; ++j) {
-          sum = query.add_four(sum, 4 * (static_cast<int>(entry >> bits) * kFours + j),
-                               codewords[i][j]);
-        }
-        table[entry] = sum;
-      }
-    }
-  }
-};
+}
 
 }  // namespace torchpq::cuda

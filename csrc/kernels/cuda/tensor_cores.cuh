@@ -8,30 +8,33 @@
 
 namespace torchpq::cuda {
 
-// d = a b + c over 16 float16 dimensions.
-__device__ inline void mma(float (&d)[4], uint4 a, uint32_t b0, uint32_t b1, const float (&c)[4]) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%10,%11,%12,%13};"
-      : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3])
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1), "f"(c[0]), "f"(c[1]), "f"(c[2]),
-        "f"(c[3]));
+enum class Operands { kFloat16, kBfloat16, kBits };
+
+#define TORCHPQ_MMA(c, shape)                                                            \
+  asm("mma.sync.aligned." shape " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : c(sums[0]), c(sums[1]), c(sums[2]), c(sums[3])                                   \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+
+// Adds a b, over 32 bytes a row. The product of bits is the popcount of their AND.
+template <Operands kOperands, class Sum>
+__device__ void mma(Sum* sums, uint4 a, uint32_t b0, uint32_t b1) {
+  if constexpr (kOperands == Operands::kFloat16) {
+    TORCHPQ_MMA("+f", "m16n8k16.row.col.f32.f16.f16.f32");
+  } else if constexpr (kOperands == Operands::kBfloat16) {
+    TORCHPQ_MMA("+f", "m16n8k16.row.col.f32.bf16.bf16.f32");
+  } else {
+    TORCHPQ_MMA("+r", "m16n8k256.row.col.s32.b1.b1.s32.and.popc");
+  }
 }
+
+#undef TORCHPQ_MMA
 
 // Over 8 float16 dimensions.
-__device__ inline void mma(float (&d)[4], uint2 a, uint32_t b, const float (&c)[4]) {
+__device__ inline void half_mma(float* sums, uint2 a, uint32_t b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
-      "{%7,%8,%9,%10};"
-      : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3])
-      : "r"(a.x), "r"(a.y), "r"(b), "f"(c[0]), "f"(c[1]), "f"(c[2]), "f"(c[3]));
-}
-
-// d = popcount(a & b) + c over 256 bits.
-__device__ inline void mma(int (&d)[4], uint4 a, uint32_t b0, uint32_t b1, const int (&c)[4]) {
-  asm("mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc {%0,%1,%2,%3}, {%4,%5,%6,%7}, "
-      "{%8,%9}, {%10,%11,%12,%13};"
-      : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1), "r"(c[0]), "r"(c[1]), "r"(c[2]),
-        "r"(c[3]));
+      "{%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.x), "r"(a.y), "r"(b));
 }
 
 __device__ inline uint32_t shared_address(const void* pointer) {

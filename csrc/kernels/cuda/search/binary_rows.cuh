@@ -2,98 +2,153 @@
 #pragma once
 
 #include "kernels/cuda/codes.cuh"
-#include "kernels/cuda/search/problem.cuh"
+#include "kernels/cuda/search/row_tile.cuh"
 
 namespace torchpq::cuda {
 
-__device__ inline int count_ones(uint4 a) {
-  return __popc(a.x) + __popc(a.y) + __popc(a.z) + __popc(a.w);
-}
-
 __device__ inline int count_differences(uint4 a, uint4 b) {
-  return count_ones({a.x ^ b.x, a.y ^ b.y, a.z ^ b.z, a.w ^ b.w});
+  return __popc(a.x ^ b.x) + __popc(a.y ^ b.y) + __popc(a.z ^ b.z) + __popc(a.w ^ b.w);
 }
 
-// Also the Rows of product_scan.cuh.
-class BinaryRows {
+class BinaryCodes {
  public:
-  using Fetched = uint4;
-
-  BinaryRows(const uint8_t* data, int64_t rows, int64_t bytes)
+  BinaryCodes(const uint8_t* data, int64_t rows, int64_t bytes)
       : data_(data),
         words_(data, rows * bytes),
-        bytes_(static_cast<uint32_t>(bytes)),
+        bytes_(static_cast<int>(bytes)),
         alignment_(bytes % 16 == 0 && aligned(data, 16) ? 16
                    : bytes % 8 == 0 && aligned(data, 8) ? 8
                                                         : 1) {}
 
-  __host__ __device__ int chunks() const { return ceil_div<int>(bytes_, 16); }
+  __host__ __device__ int chunks() const { return ceil_div(bytes_, 16); }
+  __host__ __device__ int alignment() const { return alignment_; }
 
-  __device__ void open(void* = nullptr) { words_.open(); }
+  __device__ void open() { words_.open(); }
+  __device__ const uint8_t* row(int64_t index) const { return data_ + index * bytes_; }
 
-  // Zero past the end of the row.
-  __device__ uint4 fetch(int64_t row, int chunk) const {
-    const int left = static_cast<int>(bytes_) - 16 * chunk;
-    const int64_t offset = row * bytes_ + 16 * chunk;
-    if (alignment_ == 16)
-      return left > 0 ? __ldg(reinterpret_cast<const uint4*>(data_ + offset)) : uint4{};
-    if (alignment_ == 8) {
-      const auto* halves = reinterpret_cast<const uint2*>(data_ + offset);
+  // Zero past the end of the row. kAlignment must not exceed alignment().
+  template <int kAlignment>
+  __device__ uint4 chunk(int64_t index, int chunk) const {
+    const int left = bytes_ - 16 * chunk;
+    if (kAlignment == 16)
+      return left > 0 ? __ldg(reinterpret_cast<const uint4*>(row(index)) + chunk) : uint4{};
+    if (kAlignment == 8) {
+      const uint2* halves = reinterpret_cast<const uint2*>(row(index)) + 2 * chunk;
       const uint2 front = left > 0 ? __ldg(halves) : uint2{},
                   back = left > 8 ? __ldg(halves + 1) : uint2{};
       return {front.x, front.y, back.x, back.y};
     }
     const auto word = [&](int i) {
       const uint32_t kept = __funnelshift_lc(~0u, 0, 8 * max(0, min(left - 4 * i, 4)));
-      return words_.window(8 * (offset + 4 * i)).bits() & kept;
+      return words_.window(8 * (index * bytes_ + 16 * chunk + 4 * i)) & kept;
     };
     return {word(0), word(1), word(2), word(3)};
   }
 
-  __device__ uint4 decode(uint4 fetched, int) const { return fetched; }
-
  private:
   const uint8_t* data_;
   Words words_;
-  uint32_t bytes_;
+  int bytes_;
   int alignment_;
 };
 
-struct HammingScorer : StatelessScorer {
-  BinaryRows queries;
-  BinaryRows codes;
+#pragma nv_exec_check_disable
+template <class Body>
+__host__ __device__ void with_alignment(int alignment, const Body& body) {
+  if (alignment == 16) return body(std::integral_constant<int, 16>{});
+  if (alignment == 8) return body(std::integral_constant<int, 8>{});
+  body(std::integral_constant<int, 1>{});
+}
+
+template <int kAlignment>
+struct HammingScorer : Scorer {
+  BinaryCodes queries;
+  BinaryCodes codes;
   int lanes;
 
-  HammingScorer(const BinaryRows& queries, const BinaryRows& codes)
-      : queries(queries), codes(codes), lanes(power_of_two(codes.chunks() / 2, 1, kWarp)) {}
+  HammingScorer(const BinaryCodes& queries, const BinaryCodes& codes)
+      : queries(queries),
+        codes(codes),
+        lanes(power_of_two(ceil_div(codes.chunks(), 2), 1, kWarp)) {}
 
   __device__ void open() { queries.open(), codes.open(); }
 
-  __device__ Grade grade(int64_t query, int64_t, int64_t row) const {
-    int distance = 0;
-    for (int chunk = threadIdx.x & (lanes - 1); chunk < codes.chunks(); chunk += 2 * lanes) {
-      const uint4 front = codes.fetch(row, chunk), back = codes.fetch(row, chunk + lanes);
-      distance += count_differences(front, queries.fetch(query, chunk)) +
-                  count_differences(back, queries.fetch(query, chunk + lanes));
+  __device__ Grade grade(int64_t query, int, uint32_t row, int rows) const {
+    int total = 0;
+#pragma unroll 1
+    for (int first = 0; first < codes.chunks(); first += 2 * lanes) {
+      const int chunk = first + (threadIdx.x & (lanes - 1));
+      const uint4 front = queries.chunk<kAlignment>(query, chunk),
+                  back = queries.chunk<kAlignment>(query, chunk + lanes);
+      const auto share = [&](uint32_t of) {
+        return count_differences(codes.chunk<kAlignment>(of, chunk), front) +
+               count_differences(codes.chunk<kAlignment>(of, chunk + lanes), back);
+      };
+      if (lanes == 1) return share(row);
+      total += share_rows(rows, lanes, [&](int holder) {
+        return sum_over_lanes(share(__shfl_sync(kAllLanes, row, holder)), lanes);
+      });
     }
-    return sum_over_lanes(distance, lanes);
+    return total;
   }
 };
 
-// The distance is |a| + |b| - 2|a & b|, so merit is 2|a & b| - |b|, and terms.x holds |a|. Nothing
-// is rounded, but a start counts twice and so may admit one bit more than the threshold.
+// The Rows of row_tile.cuh. A step is 256 bits and their complement, for queries too, so that the
+// popcount of the AND counts the bits that agree.
+struct BinaryRows {
+  static constexpr int kStepBits = 256;
+
+  BinaryCodes codes;
+
+  template <int kAlignment>
+  struct Decoder {
+    const BinaryCodes& codes;
+
+    __device__ uint4 fetch(int64_t row, int chunk) const {
+      return codes.chunk<kAlignment>(row, chunk / 4 * 2 + chunk % 2);
+    }
+
+    __device__ static uint4 decode(uint4 bits, int chunk) {
+      const uint32_t flip = chunk & 2 ? ~0u : 0;
+      return {bits.x ^ flip, bits.y ^ flip, bits.z ^ flip, bits.w ^ flip};
+    }
+  };
+
+  __device__ void open() { codes.open(); }
+  __device__ void prefetch(int row) const { prefetch_line(codes.row(row)); }
+
+  template <class Body>
+  __device__ void with_decoder(const Body& body) const {
+    with_alignment(codes.alignment(), [&](auto alignment) { body(Decoder<alignment>{codes}); });
+  }
+};
+
+// The Bound of product_scan.cuh. Merit is the count of bits that agree, so nothing is rounded.
 struct HammingBound {
   using Sum = int;
-  static constexpr int kNever = -(1 << 28), kNoRow = -(1 << 30);
+  static constexpr Operands kOperands = Operands::kBits;
+  static constexpr bool kHasRowTerm = false;
+  static constexpr int kNoMerit = 0;
 
-  __device__ int row_term(int ones, bool) const { return -ones; }
-  __device__ static int merit(int common, int row_term) { return 2 * common + row_term; }
+  uint32_t padded_bits;
 
-  __device__ int start(float4 terms, Grade threshold) const {
-    return (static_cast<int>(min(threshold, Grade{-kNever})) - __float_as_int(terms.x) + 1) >> 1;
+  __device__ static float squares(uint4) { return 0; }
+  __device__ static uint4 row_term(float, bool, bool) { return {}; }
+
+  template <int kSums>
+  __device__ static void open(int (&sums)[kSums], uint32_t upper, uint32_t lower, TileChunks) {
+    for (int i = 0; i < kSums; ++i) pin(sums[i] = static_cast<int>(i & 2 ? lower : upper));
+    begin_products();
   }
 
-  __device__ Grade grade(float4 terms, int merit) const { return __float_as_int(terms.x) - merit; }
+  __device__ uint32_t start(float4, Grade threshold) const {
+    return min(threshold, padded_bits) - padded_bits;
+  }
+
+  template <class Body>
+  __device__ void with_grader(const Body& body) const {
+    body([this](float4, int merit) { return padded_bits - merit; });
+  }
 };
 
 }  // namespace torchpq::cuda

@@ -3,47 +3,45 @@
 // query is settled if k of those are within the threshold. Any other goes to the exact scan.
 #pragma once
 
-#include "kernels/cuda/search/exact_scan.cuh"
 #include "kernels/cuda/search/product_scan.cuh"
+#include "kernels/cuda/search/selection.cuh"
+#include "kernels/cuda/search/thresholds.cuh"
 
 namespace torchpq::cuda {
 
-constexpr int kMostRescoreThreads = 1024;
-
 // A block a query. `first_query` places the batch within the whole problem.
 template <class Scorer>
-__global__ void __launch_bounds__(kMostRescoreThreads)
+__global__ void __launch_bounds__(kMostRescoreThreads, Scorer::kResidentBlocks)
     rescore_kernel(const __grid_constant__ Results results,
                    const __grid_constant__ Workspace workspace, int64_t first_query,
                    Scorer scorer) {
   const int64_t query = first_query + blockIdx.x;
-  const unsigned count = workspace.candidate_counts[blockIdx.x];
+  const unsigned count = *workspace.candidate_count(blockIdx.x);
   const Grade threshold = workspace.thresholds[blockIdx.x];
   if (count <= workspace.plan.capacity) {
-    const Candidate* candidates =
-        workspace.candidates + int64_t{blockIdx.x} * workspace.plan.capacity;
-    Key* keys = dynamic_shared<Key>();
+    const Candidate* candidates = workspace.candidates + blockIdx.x * workspace.plan.capacity;
     scorer.open();
-    Selection best(keys, static_cast<int>(results.k), 0, threshold);
-    best.offer(count, scorer.lanes, [&](int64_t i) {
-      const Candidate candidate = candidates[i];
-      return make_key(scorer.grade(query, candidate.list, candidate.row), candidate.row);
-    });
-    const int found = best.finish();
-    if (found == results.k || threshold == kNoGrade)
-      return results.write(query, 0, results.k, keys, found);
+    Selection selection(dynamic_shared<char>(), static_cast<int>(results.k), 0, threshold);
+    const auto grade_at = [&](int i, int lanes) {
+      return scorer.grade(query, candidates[i].list, candidates[i].row, lanes);
+    };
+    selection.offer(count, nullptr, grade_at, [&](int i) { return candidates[i].row; });
+    const SortedKeys best = selection.finish();
+    if (best.count == results.k || threshold == kNoGrade)
+      return results.write(query, 0, results.k, best);
   }
   if (threadIdx.x == 0)
     workspace.unsettled.queries[atomicAdd(workspace.unsettled.count, 1)] = query;
 }
 
-// prepare(batch, first_query, workspace) fills the vectors, terms and order of a batch.
-// multiply(scan) calls scan_products. Returns the queries left to the exact scan.
-template <class Prepare, class Multiply, class Scorer>
+// prepare(batch, first_query, workspace) fills in a batch's vectors and enters its pairs. Returns
+// the queries left to the exact scan.
+template <class Prepare, class Rows, class Bound, class Scorer>
 QueryList bounded_scan(CudaContext& context, const Device& device, const Problem& problem,
-                       const BoundedPlan& plan, const Prepare& prepare, const Multiply& multiply,
-                       const Scorer& scorer) {
+                       const BoundedPlan& plan, const Prepare& prepare, const Rows& rows,
+                       const Bound& bound, const Scorer& scorer) {
   const Workspace workspace(context, problem, plan);
+  const Grid scan_grid{plan.blocks, plan.threads, plan.shared_bytes};
   const int k = static_cast<int>(problem.results.k);
   for (int64_t first = 0; first < problem.queries; first += plan.batch) {
     Problem batch = problem;
@@ -53,18 +51,21 @@ QueryList bounded_scan(CudaContext& context, const Device& device, const Problem
     workspace.clear(context, first == 0);
     group_pairs(context, batch, plan, workspace.grouping);
     prepare(batch, first, workspace);
-    multiply(ProductScan{batch, workspace, true});
-    find_thresholds(context, batch.queries, workspace);
-    multiply(ProductScan{batch, workspace, false});
+    launch(context, product_scan_kernel<Rows, Bound>, scan_grid,
+           ProductScan{batch, workspace, true}, rows, bound);
+    launch(context, set_thresholds_kernel<Bound>, thread_each(batch.queries * kWarp), batch,
+           workspace, bound);
+    launch(context, product_scan_kernel<Rows, Bound>, scan_grid,
+           ProductScan{batch, workspace, false}, rows, bound);
 
     // Small blocks waste least, but few queries need large ones to fill the device.
-    const int64_t work = int64_t{plan.expected_candidates} * scorer.lanes;
-    const int64_t to_fill = std::min(work, 1024 * device.processors / batch.queries);
-    const int threads = power_of_two(std::max({work / 16, to_fill, int64_t{k} / 4}), 2 * kWarp,
-                                     kMostRescoreThreads);
+    const auto work = static_cast<int64_t>(plan.rescore_cycles);
+    const int64_t to_fill = std::min(work / 4, 1024 * device.processors / batch.queries);
+    const int threads =
+        power_of_two(std::max({work / 200, to_fill, int64_t{k} / 2}), kWarp, kMostRescoreThreads);
     launch(context, rescore_kernel<Scorer>,
-           {batch.queries, threads, Selection::shared_bytes(k, threads, scorer.lanes)},
-           problem.results, workspace, first, scorer);
+           {batch.queries, threads, Selection::shared_bytes(k, threads)}, problem.results,
+           workspace, first, scorer);
   }
   return workspace.unsettled;
 }

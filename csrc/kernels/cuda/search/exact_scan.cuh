@@ -2,7 +2,7 @@
 // queries, sizes that have no tuned kernel, and the queries that the bounded scan hands back.
 #pragma once
 
-#include "kernels/cuda/search/problem.cuh"
+#include "kernels/cuda/search/plan.cuh"
 #include "kernels/cuda/search/selection.cuh"
 
 namespace torchpq::cuda {
@@ -10,7 +10,7 @@ namespace torchpq::cuda {
 // One launch finds places [begin, begin + k) of the results; a larger k takes several.
 struct ExactScan {
   static constexpr int kThreads = 512;
-  static constexpr int kSmallestRound = 256, kLargestRound = 4096;
+  static constexpr int kSmallestRound = 256, kLargestRound = 16384;
 
   Problem problem;
   QueryList list;
@@ -19,97 +19,107 @@ struct ExactScan {
   int64_t end;  // the last round also fills the empty slots up to here
   int block_budget;
   int most_parts;
-  Key* partial;  // (queries * parts, Selection::kept(k)), used when parts > 1
+  int shortest_slice;
+  Key* partial;  // (queries, k, parts), used when parts > 1
 
   __device__ int64_t queries() const { return list.count ? *list.count : problem.queries; }
   __device__ int64_t query(int64_t i) const { return list.count ? list.queries[i] : i; }
 
   // How many blocks share a query. They split its probes first, then the rows of each list.
   __host__ __device__ int parts(int64_t queries) const {
-    const int64_t parts = std::clamp<int64_t>(block_budget / queries, 1, most_parts);
-    const int64_t nprobe = std::max<int64_t>(problem.lists.nprobe, 1);
-    return static_cast<int>(parts <= nprobe ? parts : parts / nprobe * nprobe);
+    if (queries >= block_budget) return 1;
+    const int parts = std::min(block_budget / static_cast<int>(queries), most_parts);
+    return parts <= problem.lists.nprobe || parts == 1
+               ? parts
+               : parts - parts % static_cast<int>(problem.lists.nprobe);
+  }
+
+  // Late slices of a short list are empty.
+  __device__ RowRange slice(RowRange rows, int index, int slices) const {
+    const int64_t length =
+        max(static_cast<uint32_t>(rows.size()) / slices + int64_t{1}, int64_t{shortest_slice});
+    return {min(rows.begin + index * length, rows.end),
+            min(rows.begin + (index + 1) * length, rows.end)};
   }
 };
 
 // Sizes the first round and allocates for it.
 ExactScan plan_exact_scan(CudaContext& context, const Device& device, const Problem& problem,
-                          QueryList list, int scorer_bytes, int lanes);
+                          const RowCosts& costs, QueryList list, int scorer_bytes);
 
 // Combines the blocks' partial results, if queries were split.
 void merge_parts(CudaContext& context, const ExactScan& scan);
 
-__device__ inline bool repeats_earlier_probe(const Lists& lists, int64_t query, int64_t probe) {
+__device__ inline bool repeats_earlier_probe(const Lists& lists, int64_t query, int probe,
+                                             int list) {
   if (probe == 0) return false;
-  const int64_t first = query * lists.nprobe, list = lists.probed(first + probe);
   bool found = false;
-  for (int64_t i = threadIdx.x; i < probe; i += blockDim.x)
-    found |= lists.probed(first + i) == list;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < probe; i += blockDim.x)
+    found |= lists.probed(query * lists.nprobe + i) == list;
   return __syncthreads_or(found);
 }
 
-// Slice `index` of `slices`. Short lists are not worth a table each, so late slices may be empty.
-__device__ inline RowRange slice_of(RowRange rows, int index, int slices, int shortest) {
-  const int64_t length = max(ceil_div<int64_t>(rows.size(), slices), int64_t{shortest});
-  return {min(rows.begin + index * length, rows.end),
-          min(rows.begin + (index + 1) * length, rows.end)};
-}
-
 template <class Scorer>
-__global__ void __launch_bounds__(ExactScan::kThreads, 2)
+__global__ void __launch_bounds__(ExactScan::kThreads, Scorer::kResidentBlocks)
     exact_scan_kernel(const __grid_constant__ ExactScan scan, Scorer scorer) {
+  constexpr int kLongestOffer = 1 << 30;
   const int64_t queries = scan.queries();
   if (queries == 0) return;
   const Problem& problem = scan.problem;
   const Lists& lists = problem.lists;
-  const int parts = scan.parts(queries);
-  const int probe_parts = static_cast<int>(std::clamp<int64_t>(lists.nprobe, 1, parts));
-  Key* keys = dynamic_shared<Key>() + scorer.shared_bytes() / sizeof(Key);
+  const int nprobe = static_cast<int>(lists.nprobe), parts = scan.parts(queries),
+            probe_parts = max(1, min(nprobe, parts));
+
   scorer.open();
 
   for (int64_t item = blockIdx.x; item < queries * parts; item += gridDim.x) {
-    const int64_t query = scan.query(item / parts);
-    const int part = static_cast<int>(item % parts);
+    const int64_t index = parts == 1 ? item : static_cast<uint32_t>(item) / parts,
+                  query = scan.query(index);
+    const int part = static_cast<int>(item - index * parts);
     const Key last = scan.begin > 0 ? problem.results.read(query, scan.begin - 1) : 0;
-    Selection best(keys, scan.k, last + (scan.begin > 0 && last != kNoKey));
+    Selection selection(dynamic_shared<char>() + scorer.shared_bytes(), scan.k,
+                        last + (scan.begin > 0 && last != kNoKey));
     bool new_query = true;
-    for (int64_t probe = part % probe_parts; probe < lists.nprobe; probe += probe_parts) {
-      const int64_t list = lists.probed(query * lists.nprobe + probe);
-      if (list < 0 || last == kNoKey || repeats_earlier_probe(lists, query, probe)) continue;
-      const RowRange rows = slice_of(lists.rows_of(list), part / probe_parts, parts / probe_parts,
-                                     2 * shift_down(ExactScan::kThreads, scorer.lanes));
-      if (rows.size() == 0) continue;
+    for (int probe = part % probe_parts; probe < nprobe && last != kNoKey; probe += probe_parts) {
+      const int list = lists.probed(query * nprobe + probe);
+      if (list < 0) continue;
+      const RowRange rows =
+          scan.slice(lists.rows_of(list), part / probe_parts, parts / probe_parts);
+      if (repeats_earlier_probe(lists, query, probe, list) || rows.size() == 0) continue;
       scorer.enter(query, list, new_query);
       new_query = false;
-      best.offer(rows.size(), scorer.lanes, [&](int64_t i) {
-        const int64_t row = rows.begin + i;
-        const Grade grade = scorer.grade(query, list, row);
-        return problem.allows(row) ? make_key(grade, static_cast<uint32_t>(row)) : kNoKey;
-      });
-    }
-    if (parts == 1) {
-      problem.results.write(query, scan.begin, scan.end, keys, best.finish());
-    } else {
-      const int count = best.gather(), width = Selection::kept(scan.k);
-      for (int i = threadIdx.x; i < width; i += blockDim.x) {
-        scan.partial[item * width + i] = i < count ? keys[i] : kNoKey;
+      for (int64_t first = rows.begin; first < rows.end; first += kLongestOffer) {
+        const auto row_at = [row = static_cast<uint32_t>(first)](int i) { return row + i; };
+        const auto grade_at = [&](int i, int lanes) {
+          return scorer.grade(query, list, row_at(i), lanes);
+        };
+        selection.offer<Scorer::kUnroll>(
+            static_cast<int>(min(rows.end - first, int64_t{kLongestOffer})),
+            problem.mask ? problem.mask + first : nullptr, grade_at, row_at);
       }
+    }
+    const SortedKeys best = selection.finish();
+    if (parts == 1) {
+      problem.results.write(query, scan.begin, scan.end, best);
+    } else {
+      for (int i = threadIdx.x; i < scan.k; i += blockDim.x)
+        scan.partial[(index * scan.k + i) * parts + part] = best.at(i);
     }
   }
 }
 
 template <class Scorer>
 void exact_scan(CudaContext& context, const Device& device, const Problem& problem,
-                const Scorer& scorer, QueryList list = {}) {
-  ExactScan scan =
-      plan_exact_scan(context, device, problem, list, scorer.shared_bytes(), scorer.lanes);
+                const RowCosts& costs, const Scorer& scorer, QueryList list = {}) {
+  ExactScan scan = plan_exact_scan(context, device, problem, costs, list, scorer.shared_bytes());
   const int64_t k = problem.results.k,
                 found_at_most = std::clamp<int64_t>(problem.lists.rows, 1, k);
   // A list is mostly empty, so it gets only as many blocks as run at once.
   const int64_t blocks =
       list.count ? 2 * device.processors : problem.queries * scan.parts(problem.queries);
   const int shared_bytes =
-      scorer.shared_bytes() + Selection::shared_bytes(scan.k, ExactScan::kThreads, scorer.lanes);
+      scorer.shared_bytes() + Selection::shared_bytes(scan.k, ExactScan::kThreads);
   for (; scan.begin < found_at_most; scan.begin += scan.k) {
     scan.k = static_cast<int>(std::min<int64_t>(scan.k, found_at_most - scan.begin));
     scan.end = scan.begin + scan.k == found_at_most ? k : scan.begin + scan.k;

@@ -7,27 +7,33 @@
 
 namespace torchpq::cuda {
 
-// The bounded scan multiplies vectors in steps of 64 bytes: 32 halves, or 512 bits.
+// The bounded scan multiplies vectors in steps of four 16-byte chunks.
 constexpr int kStepBytes = 64;
-constexpr int kTileRows = 32;          // rows that a warp multiplies at once
-constexpr int kMostTileQueries = 128;  // queries that a block holds at once
-constexpr int kQueryGranule = 32;
-constexpr int kMostScanThreads = 256;
+constexpr int kTileQueries = 64;  // that a warpgroup, four warps, multiplies at once
+constexpr int kWarpgroup = 4 * kWarp;
+constexpr int kMostTileRows = 256;
 constexpr int kMostSlots = 256;
-constexpr int kHitQueueBytes = 1280;  // a warp
+constexpr int kMostRescoreThreads = 512;
 
-// Bytes between queries in shared memory; the padding spreads them over the banks.
-constexpr int query_pitch(int steps) { return steps * kStepBytes + 16; }
+// A decoded row has two more chunks, for a bound's row term.
+constexpr int kTermChunks = 2;
 
 // What one kind of row costs, in cycles of one multiprocessor.
 struct RowCosts {
   double exact_row;    // a row in the exact scan
   double exact_list;   // entering a list there
   double rescore_row;  // a scattered row
-  double decode_step;  // one step of kTileRows rows in the bounded scan
+  double decode_row;   // a row in the bounded scan
   int64_t steps;
-  int64_t table_bytes;  // what decoding reads, and would like in shared memory
   bool vector_per_pair;
+};
+
+// One pass of the bounded scan. Its work comes in items of some of a list's rows by some of its
+// pairs.
+struct Pass {
+  int shift;  // one row in 2^shift is seen
+  int item_rows;
+  int item_pairs;
 };
 
 struct BoundedPlan {
@@ -35,20 +41,19 @@ struct BoundedPlan {
   bool vector_per_pair;
   int threads;
   int blocks;
-  int tile_queries;
-  bool table_in_shared;
+  int tile_rows;
   int shared_bytes;
-  int chunk_rows;    // rows of one work item
-  int sample_shift;  // the first pass sees one row in 2^sample_shift
-  int sample_rank;   // and its sample_rank-th best becomes the threshold
+  Pass passes[2];   // the full pass, and the sample pass that comes before it
+  int sample_rank;  // the place in the sample that becomes the threshold
   int slots;
-  int capacity;  // candidates a query
-  int expected_candidates;
-  int64_t batch;  // queries that share the scratch memory
+  int capacity;           // candidates a query
+  double rescore_cycles;  // a query
+  int64_t batch;          // queries that share the scratch memory
 };
 
 // A launch keeps every multiprocessor waiting.
-inline double launch_cycles(const Device& device) { return 4500.0 * device.processors; }
+inline double launch_cycles(const Device& device) { return 6000.0 * device.processors; }
+
 double exact_scan_cycles(const Problem& problem, const RowCosts& costs);
 
 // Empty where the bounded scan does not fit, or would take longer than `rival_cycles`.

@@ -1,7 +1,7 @@
 // A search with the kind of row left out: which rows each query sees, and where results go.
 #pragma once
 
-#include "kernels/cuda/keys.cuh"
+#include "kernels/cuda/search/sorting.cuh"
 #include "kernels/top_k.h"
 
 namespace torchpq::cuda {
@@ -25,8 +25,8 @@ struct Lists {
   double mean_rows() const { return static_cast<double>(rows) / std::max<int64_t>(count, 1); }
 
   // The list of pair `query * nprobe + probe`, or -1 for none.
-  __device__ int64_t probed(int64_t pair) const {
-    return flat() ? 0 : max(int64_t{-1}, min(probes[pair], count - 1));
+  __device__ int probed(int64_t pair) const {
+    return flat() ? 0 : static_cast<int>(max(int64_t{-1}, min(probes[pair], count - 1)));
   }
 
   __device__ RowRange rows_of(int64_t list) const {
@@ -49,12 +49,12 @@ class Results {
         scores_(reinterpret_cast<uint32_t*>(top.scores)),
         indices_(top.indices) {}
 
-  // Fills places [begin, end) of a query from `count` sorted keys, then with empty slots.
-  __device__ void write(int64_t query, int64_t begin, int64_t end, const Key* keys,
-                        int count) const {
+  // Fills places [begin, end) of a query from sorted keys, then with empty slots.
+  __device__ void write(int64_t query, int64_t begin, int64_t end, SortedKeys best) const {
     for (int64_t i = threadIdx.x; i < end - begin; i += blockDim.x) {
-      scores_[query * k + begin + i] = i < count ? score_bits(grade_of(keys[i])) : worst_bits();
-      indices_[query * k + begin + i] = i < count ? int64_t{row_of(keys[i])} : -1;
+      const Key key = best.at(i);
+      scores_[query * k + begin + i] = key != kNoKey ? score_bits(grade_of(key)) : worst_bits();
+      indices_[query * k + begin + i] = key != kNoKey ? int64_t{row_of(key)} : -1;
     }
   }
 
@@ -104,21 +104,33 @@ struct QueryList {
   unsigned* count = nullptr;
 };
 
-// A Scorer gives the exact grade of a row. Kernels own a copy of it:
-//   int lanes                      how many neighbouring lanes share one row; a power of two
-//   int shared_bytes()             dynamic shared memory that it needs, a multiple of 16
-//   void open()                    once a thread
-//   void enter(query, list, new_query)   by the whole block, before a run of rows of one list
-//   Grade grade(query, list, row)  by the whole warp
-// This base is for those that keep nothing between rows, and so can grade rows of any list.
-struct StatelessScorer {
+// A scorer gives the exact grades of rows; each thread owns a copy. It replaces these defaults, and
+// adds grade(query, list, row, rows). A whole warp calls that with a row in each lane, of which
+// the first `rows` count. One that needs enter() cannot rescore, where lanes differ in their list.
+struct Scorer {
+  static constexpr int kUnroll = 1;
+  static constexpr int kResidentBlocks = 2;  // of the exact scan, which limits registers
+
   __host__ __device__ int shared_bytes() const { return 0; }
   __device__ void open() {}
-  __device__ void enter(int64_t, int64_t, bool) {}
+
+  // By the whole block, before rows of one list.
+  __device__ void enter(int64_t /*query*/, int /*list*/, bool /*new_query*/) {}
 };
 
-__device__ inline Grade grade_of_score(float score, Metric metric) {
-  return grade_of_cost(metric == Metric::kIp ? -score : score);
+// Groups of `lanes` lanes take the first `rows` lanes' rows in turn: score(holder) is that of lane
+// `holder`'s row, summed over the group. Each lane gets its own row's.
+template <class Score>
+__device__ auto share_rows(int rows, int lanes, const Score& score) {
+  const int groups = shift_down(kWarp, lanes);
+  decltype(score(0)) own = 0;
+#pragma unroll 1
+  for (int first = 0; first < rows; first += groups) {
+    const auto found = score(first + shift_down(lane_id(), lanes));
+    const auto routed = __shfl_sync(kAllLanes, found, (lane_id() - first) * lanes);
+    if (lane_id() >= first) own = routed;
+  }
+  return own;
 }
 
 }  // namespace torchpq::cuda

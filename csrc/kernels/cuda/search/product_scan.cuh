@@ -1,27 +1,21 @@
-// The tensor-core pass of the bounded scan. A block holds one tile of a list's queries in shared
-// memory; each warp decodes 32 rows at a time straight into registers and multiplies them with all
-// of those. The sample pass records good estimates; the full pass emits the rows that may reach a
-// query's threshold.
+// The tensor-core pass of the bounded scan. A block decodes a tile of a list's rows once, and
+// streams the list's queries past it. The sample pass records good estimates; the full pass emits
+// the rows that may reach a query's threshold.
 //
-// Rows produces 16-byte chunks of rows, in two stages so that both loads can run ahead:
-//   void open(void* shared)                   by the whole block
-//   Fetched fetch(uint32_t row, int chunk)
-//   uint4 decode(Fetched, int chunk)
-// Bound turns products into "merit", where higher is better:
-//   Sum                                       the accumulator's type
-//   Sum row_term(Sum self_product, bool sample)
-//   Sum merit(Sum product, Sum row_term)
-//   Sum start(float4 terms, Grade threshold)  an accumulator from which the merit of every row
-//                                             within the threshold is at least 0, or NaN
-//   Grade grade(float4 terms, Sum merit)      not below the exact grade of such a row
-//   kNever, kNoRow                            a start that admits nothing; a row term that never
-//   wins
+// A Bound turns products into "merit", where higher is better:
+//   Sum, kOperands                            the types of the product
+//   float squares(uint4 chunk)                a chunk's part of a row's squared length
+//   uint4 row_term(squares, real, sample)     the first chunk of a decoded row, if kHasRowTerm
+//   uint32_t start(float4 terms, threshold)   from which the merit of every row within the
+//                                             threshold is at least 0, or NaN
+//   void open(sums, starts, term chunks)      begins products, from start plus row term
+//   void with_grader(body)                    calls body(grader); grader(terms, merit) is not below
+//                                             the exact grade of a row with that merit from start 0
+//   kNoMerit                                  at least the merit of rows that are not real
 #pragma once
 
-#include <cuda_pipeline_primitives.h>
-
+#include "kernels/cuda/search/row_tile.cuh"
 #include "kernels/cuda/search/workspace.cuh"
-#include "kernels/cuda/tensor_cores.cuh"
 
 namespace torchpq::cuda {
 
@@ -31,322 +25,256 @@ struct ProductScan {
   bool sample;
 };
 
-template <class Sum>
-struct TileQueries {
-  float4 terms[kMostTileQueries];
-  Sum starts[kMostTileQueries];
-  int queries[kMostTileQueries];  // -1 for padding
-  int64_t next_item;
-};
-
-// Hits wait here until a warp has enough of them to spend an atomic's latency on.
-class HitQueue {
+// The two queries of each lane in its warpgroup's tiles, read kSteps steps at a time and one such
+// stage ahead. Places past the item's end repeat its last.
+class QueryStream {
  public:
-  __device__ explicit HitQueue(uint2* entries) : entries_(entries) {}
-  __device__ bool worth_flushing() const { return size_ >= kWarp; }
+  static constexpr int kSteps = 4;
 
-  // Bit 8n + 2i + e of `hits` stands for row `row + 8n + e` and tile query `query + 8i`.
-  __device__ void push(uint32_t hits, int row, int query) {
-    const unsigned pushing = __ballot_sync(kAllLanes, hits != 0);
-    if (hits != 0)
-      entries_[size_ + __popc(pushing & ((1u << lane_id()) - 1))] = {
-          hits, static_cast<unsigned>(row << 8 | query)};
-    size_ += __popc(pushing);
+  __device__ QueryStream(const Workspace& workspace, const Item& item)
+      : workspace_(workspace),
+        last_(item.end_pair - 1),
+        place_(item.first_pair + warp_id() * 16 + lane_id() / 4) {
+    load_entries(0);
+    load_entries(1);
+    for (int h = 0; h < 2; ++h) prefetch_line(workspace_.entries + place(h, 2));
+    load_stage(0, 0);
   }
 
-  __device__ void flush(const Workspace& workspace, const int* queries, int list, int first_row) {
-    __syncwarp();
-    for (int index = lane_id(); index < size_; index += kWarp) {
-      const uint2 entry = entries_[index];
-      uint32_t hits[4], places[4];
-      int owners[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        owners[i] = queries[(entry.y & 0xff) + 8 * i];
-        hits[i] = owners[i] < 0 ? 0 : entry.x >> 2 * i & 0x03030303;
-        if (hits[i] != 0)
-          places[i] = atomicAdd(&workspace.candidate_counts[owners[i]], __popc(hits[i]));
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        for (; hits[i] != 0 && places[i] < workspace.plan.capacity; hits[i] &= hits[i] - 1) {
-          const int row = first_row + static_cast<int>(entry.y >> 8) + __ffs(hits[i]) - 1;
-          workspace.candidates[int64_t{owners[i]} * workspace.plan.capacity + places[i]++] = {row,
-                                                                                              list};
-        }
-      }
+  __device__ bool done() const {
+    return place_ - static_cast<int>(threadIdx.x % kWarpgroup / kWarp * 16 + lane_id() / 4) > last_;
+  }
+  __device__ bool real(int h) const { return place_ + 8 * h <= last_; }
+  __device__ int place(int h, int ahead = 0) const {
+    return min(place_ + ahead * stride() + 8 * h, last_);
+  }
+  __device__ Entry entry(int h) const { return entries_[0][h]; }
+
+  // The operands of steps [step, step + kSteps) of this tile, two a step.
+  __device__ void take(int step, uint4 (&operands)[2 * kSteps]) {
+    for (int i = 0; i < kSteps; ++i) {
+      const uint4 upper = stage_[0][i], lower = stage_[1][i];
+      operands[2 * i] = {upper.x, lower.x, upper.y, lower.y};
+      operands[2 * i + 1] = {upper.z, lower.z, upper.w, lower.w};
     }
-    __syncwarp();
-    size_ = 0;
+    for (uint4& operand : operands) pin(operand);
+    const bool wraps = step + kSteps >= workspace_.plan.steps;
+    load_stage(wraps, wraps ? 0 : step + kSteps);
+  }
+
+  // After the products, as registers are short until then.
+  __device__ void look_ahead() {
+    load_entries(2);
+    for (int h = 0; h < 2; ++h) prefetch_line(workspace_.entries + place(h, 3));
+  }
+
+  __device__ void end_tile() {
+    place_ += stride();
+    for (int h = 0; h < 2; ++h) entries_[0][h] = entries_[1][h], entries_[1][h] = entries_[2][h];
   }
 
  private:
-  static_assert(kHitQueueBytes == sizeof(uint2) * (kWarp + kMostTileQueries));
+  __device__ static int stride() { return blockDim.x / kWarpgroup * kTileQueries; }
 
-  uint2* entries_;
-  int size_ = 0;
-};
-
-// The chunks that lane 4g + t multiplies: chunk 4 * step + t of rows g, g + 8, g + 16 and g + 24 of
-// each of its warp's tiles. Decoding runs one step ahead and fetching two, also across tiles.
-template <class Rows>
-class RowStream {
- public:
-  __device__ RowStream(const Rows& rows, const Schedule& schedule, const Item& item, int steps)
-      : source_(rows),
-        schedule_(schedule),
-        item_(item),
-        steps_(steps),
-        tile_(item.first_tile + warp_id()) {
-    enter_tile();
-    fetch();
-    advance();
+  __device__ void load_entries(int ahead) {
+    for (int h = 0; h < 2; ++h) entries_[ahead][h] = workspace_.entries[place(h, ahead)];
   }
 
-  __device__ void next(uint4 (&chunks)[4]) {
+  // Decoding needs the L1 cache for its table.
+  __device__ static uint4 load_past_l1(const uint4* source) {
+    uint4 v;
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(source));
+    return v;
+  }
+
+  __device__ void load_stage(bool ahead, int step) {
+    const int steps = workspace_.plan.steps;
+    for (int h = 0; h < 2; ++h) {
+      const int query = ahead ? entries_[1][h].query : entries_[0][h].query;
+      const int vector = workspace_.plan.vector_per_pair ? place(h, ahead) : query;
+      const uint32_t chunk = (vector * steps + step) * 4 + lane_id() % 4;
+      const uint4* source = reinterpret_cast<const uint4*>(workspace_.vectors) + chunk;
+      for (int i = 0; i < kSteps; ++i) {
+        if (step + i < steps) stage_[h][i] = load_past_l1(source + 4 * i);
+      }
+    }
+  }
+
+  const Workspace& workspace_;
+  int last_;
+  int place_;
+  Entry entries_[3][2];
+  uint4 stage_[2][kSteps] = {};
+};
+
+// A lane's hits of one tile. Their places are claimed at once and written a tile later, when the
+// atomics have answered.
+class Hits {
+ public:
+  template <class Sum, int kSums>
+  __device__ void claim(const Workspace& workspace, const Sum (&sums)[kSums],
+                        const QueryStream& queries) {
+    constexpr int kBits = kSums / 2;
+    uint32_t misses[2][2] = {};
 #pragma unroll
-    for (int n = 0; n < 4; ++n) chunks[n] = decoded_[n];
-    advance();
+    for (int bit = std::min(kBits, 32) - 1; bit >= 0; --bit) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int h = i % 2, own = bit + i / 2 * 32;
+        if (own < kBits)
+          misses[h][i / 2] = push_sign(misses[h][i / 2], sums[own / 2 * 4 + 2 * h + own % 2]);
+      }
+    }
+    const RowTile::Mask real = RowTile::real_rows() & ~RowTile::Mask{0} >> (64 - kBits);
+    for (int h = 0; h < 2; ++h) {
+      rows_[h] = queries.real(h) ? ~(RowTile::Mask{misses[h][1]} << 32 | misses[h][0]) & real : 0;
+      queries_[h] = queries.entry(h).query;
+      if (rows_[h] != 0)
+        places_[h] = atomicAdd(workspace.candidate_count(queries_[h]), __popcll(rows_[h]));
+    }
+  }
+
+  __device__ void write(const Workspace& workspace, const RowTile& tile) {
+    const unsigned capacity = workspace.plan.capacity;
+    for (int h = 0; h < 2; ++h) {
+      for (; rows_[h] != 0 && places_[h] < capacity; rows_[h] &= rows_[h] - 1) {
+        const int row = tile.item.list_begin + tile.begin +
+                        RowTile::index_of_bit(__ffsll(rows_[h]) - 1, lane_id() % 4);
+        workspace.candidates[queries_[h] * capacity + places_[h]++] = {row, tile.item.list};
+      }
+    }
   }
 
  private:
-  __device__ void enter_tile() {
-#pragma unroll
-    for (int n = 0; n < 4; ++n) {
-      const uint32_t row = schedule_.row_at(item_, tile_ * kTileRows + 8 * n + lane_id() / 4);
-      rows_[n] = min(row, static_cast<uint32_t>(item_.list_end - 1));
-    }
-  }
-
-  __device__ void fetch() {
-#pragma unroll
-    for (int n = 0; n < 4; ++n) fetched_[n] = source_.fetch(rows_[n], 4 * step_ + lane_id() % 4);
-  }
-
-  __device__ void advance() {
-#pragma unroll
-    for (int n = 0; n < 4; ++n)
-      decoded_[n] = source_.decode(fetched_[n], 4 * step_ + lane_id() % 4);
-    if (++step_ == steps_) {
-      step_ = 0;
-      tile_ += blockDim.x / kWarp;
-      enter_tile();
-    }
-    fetch();
-  }
-
-  const Rows& source_;
-  const Schedule& schedule_;
-  const Item& item_;
-  int steps_;
-  int tile_;
-  int step_ = 0;
-  uint32_t rows_[4];
-  typename Rows::Fetched fetched_[4];
-  uint4 decoded_[4];
+  RowTile::Mask rows_[2] = {};
+  int queries_[2];
+  unsigned places_[2];
 };
 
-// 32 rows against 16 * kGroups queries. sums[j][n][2h + e] belongs to query 16j + 8h + g and row
-// 8n + 2t + e.
-template <class Bound, int kGroups>
-struct TileProduct {
-  using Sum = typename Bound::Sum;
+// atomicMax if `wanted`, without the branch that would keep neighbouring ones from overlapping.
+__device__ inline void keep_largest(Grade* slot, Grade value, bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p red.global.max.u32 [%0], %1;}" ::"l"(slot),
+               "r"(value), "r"(int{wanted}));
+}
 
-  Sum sums[kGroups][4][4];
-  Sum row_terms[4][2];
-
-  template <class Rows>
-  __device__ TileProduct(RowStream<Rows>& stream, const Bound& bound, const Sum* starts,
-                         uint32_t vectors, int steps, bool sample) {
-    const int pitch = query_pitch(steps);
-    uint32_t address = vectors + lane_id() % 16 * pitch + lane_id() / 16 * 16;
-    Sum selves[4][4] = {};
-    const auto step = [&](auto first) {
-      uint4 rows[4];
-      stream.next(rows);
+// The best of each group of a lane's rows goes to one of the query's slots. Any rule for which is
+// right, as long as it is the same each time.
+template <class Bound, class Sum, int kSums>
+__device__ void record_best(const Workspace& workspace, const Bound& bound,
+                            const Sum (&sums)[kSums], const QueryStream& queries,
+                            const RowTile& tile) {
+  constexpr int kGroupSums = std::min(kSums, 16);
+  const int slots = workspace.plan.slots;
+  const float4 terms[] = {workspace.terms[queries.place(0)], workspace.terms[queries.place(1)]};
+  const uint32_t first_slot =
+      (tile.item.list * 0x9e3779b1u >> 24) * 4 + tile.begin / kGroupSums * 2 + lane_id() % 4;
+  bound.with_grader([&](const auto& grader) {
 #pragma unroll
-      for (int j = 0; j < kGroups; ++j) {
-        const uint4 front = load_matrices(address + 16 * j * pitch);
-        const uint4 back = load_matrices(address + 16 * j * pitch + kStepBytes / 2);
-        if constexpr (first) {
-          const Sum upper = starts[16 * j + lane_id() / 4],
-                    lower = starts[16 * j + 8 + lane_id() / 4];
+    for (int h = 0; h < 2; ++h) {
+      Grade* own = workspace.slots + queries.entry(h).query * slots;
 #pragma unroll
-          for (int n = 0; n < 4; ++n)
-            mma(sums[j][n], front, rows[n].x, rows[n].y, {upper, upper, lower, lower});
-        } else {
-#pragma unroll
-          for (int n = 0; n < 4; ++n) mma(sums[j][n], front, rows[n].x, rows[n].y, sums[j][n]);
-        }
-#pragma unroll
-        for (int n = 0; n < 4; ++n) mma(sums[j][n], back, rows[n].z, rows[n].w, sums[j][n]);
-      }
-      // The rows' squared lengths are the diagonal of their product with themselves.
-#pragma unroll
-      for (int n = 0; n < 4; ++n) {
-        const uint4 even = rows[n & 2], odd = rows[n | 1];
-        mma(selves[n], uint4{even.x, odd.x, even.y, odd.y}, rows[n].x, rows[n].y, selves[n]);
-        mma(selves[n], uint4{even.z, odd.z, even.w, odd.w}, rows[n].z, rows[n].w, selves[n]);
-      }
-      address += kStepBytes;
-    };
-    step(std::true_type{});
-#pragma unroll 1
-    for (int i = 1; i < steps; ++i) step(std::false_type{});
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int n = i / 2, e = i % 2, holder = 9 * (lane_id() % 4) + 4 * e;
-      row_terms[n][e] =
-          bound.row_term(__shfl_sync(kAllLanes, selves[n][n % 2 * 2 + e], holder), sample);
-    }
-  }
-
-  __device__ Sum merit(int query, int n, int e) const {
-    return Bound::merit(sums[query / 2][n][query % 2 * 2 + e], row_terms[n][e]);
-  }
-
-  // Bit 8n + e of `valid` is set for this lane's real rows.
-  __device__ void record_best(const Bound& bound, const TileQueries<Sum>& tile, uint32_t valid,
-                              Grade* slot, int slots) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (!(valid >> (i / 2 * 8 + i % 2) & 1)) row_terms[i / 2][i % 2] = Bound::kNoRow;
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) {
-      Sum best = Bound::kNever;
-#pragma unroll
-      for (int row = 0; row < 8; ++row) best = max(best, merit(i, row / 2, row % 2));
-      const int place = 8 * i + lane_id() / 4, query = tile.queries[place];
-      const Grade grade = bound.grade(tile.terms[place], best);
-      if (query >= 0 && best > Bound::kNever) atomicMax(slot + int64_t{query} * slots, ~grade);
-    }
-  }
-
-  __device__ void push_hits(HitQueue& queue, uint32_t valid, int first_row) const {
-    uint32_t misses[kGroups / 2] = {};
-#pragma unroll
-    for (int bit = 31; bit >= 0; --bit) {
-#pragma unroll
-      for (int word = 0; word < kGroups / 2; ++word) {
-        misses[word] = push_sign(misses[word], merit(4 * word + bit / 2 % 4, bit / 8, bit % 2));
+      for (int first = 0; first < kSums; first += kGroupSums) {
+        Sum best = Bound::kNoMerit;
+        for (int i = first + 2 * h; i < first + kGroupSums; i += 4)
+          best = max(best, max(sums[i], sums[i + 1]));
+        const Grade grade = grader(terms[h], best);
+        keep_largest(own + ((first_slot + first / kGroupSums * 4) & (slots - 1)), ~grade,
+                     queries.real(h) && best > Bound::kNoMerit);
       }
     }
-#pragma unroll
-    for (int word = 0; word < kGroups / 2; ++word) {
-      queue.push(~misses[word] & valid * 0x55, first_row + 2 * (lane_id() % 4),
-                 32 * word + lane_id() / 4);
-    }
-  }
-};
+  });
+}
 
-// Starts the copy of an item's query vectors and fills in `tile`. Padding repeats the last vector.
-template <class Bound>
-__device__ void load_queries(const ProductScan& scan, const Bound& bound, const Item& item,
-                             TileQueries<typename Bound::Sum>& tile, char* vectors) {
+template <int kRows, class Bound>
+__device__ void multiply_tile(const ProductScan& scan, const Bound& bound, const RowTile& tile,
+                              QueryStream& queries) {
   const Workspace& workspace = scan.workspace;
-  const int padded = round_up(item.pairs, kQueryGranule), warps = blockDim.x / kWarp;
-  const int place = lane_id() * warps + warp_id();
-  const int index = item.first_pair + min(place, item.pairs - 1);
-  const int pair = workspace.grouping.order ? workspace.grouping.order[index] : index;
-  const int query = pair / static_cast<int>(scan.problem.lists.nprobe);
+  const int steps = workspace.plan.steps;
+  const TileChunks chunks{tile.chunks().address, 16 * kRows};
+  Hits hits;
+#pragma unroll 1
+  for (; !queries.done(); queries.end_tile()) {
+    typename Bound::Sum sums[kRows / 2];
 
-  const int chunks = 4 * workspace.plan.steps, pitch = query_pitch(workspace.plan.steps);
-  for (int first = 0; first * warps < padded; first += 4) {
-    const int holder = first + lane_id() / 8;
-    const int vector =
-        __shfl_sync(kAllLanes, workspace.plan.vector_per_pair ? pair : query, holder);
-    const uint4* source =
-        reinterpret_cast<const uint4*>(workspace.vectors) + int64_t{vector} * chunks;
-    auto* target = reinterpret_cast<uint4*>(vectors + (holder * warps + warp_id()) * pitch);
-    for (int i = lane_id() % 8; i < chunks; i += 8)
-      __pipeline_memcpy_async(target + i, source + i, sizeof(uint4));
+    // The compiler overlaps wgmmas only if no branch lies between them.
+    const auto stage = [&](int step, auto opens) {
+      uint4 operands[2 * QueryStream::kSteps];
+      queries.take(step, operands);
+      const auto run = [&](auto count) {
+        if constexpr (opens)
+          bound.open(sums, queries.entry(0).start, queries.entry(1).start, chunks);
+        else
+          begin_products();
+#pragma unroll
+        for (int i = 0; i < 2 * count; ++i)
+          multiply<Bound::kOperands>(sums, operands[i],
+                                     chunks.skip(kTermChunks + 4 * step + 2 * i));
+        finish_products(sums);
+      };
+      if (steps - step >= 4) return run(std::integral_constant<int, 4>{});
+      if (steps - step == 3) return run(std::integral_constant<int, 3>{});
+      if (steps - step == 2) return run(std::integral_constant<int, 2>{});
+      run(std::integral_constant<int, 1>{});
+    };
+    stage(0, std::true_type{});
+#pragma unroll 1
+    for (int step = QueryStream::kSteps; step < steps; step += QueryStream::kSteps)
+      stage(step, std::false_type{});
+    queries.look_ahead();
+    if (scan.sample) {
+      record_best(workspace, bound, sums, queries, tile);
+    } else {
+      hits.write(workspace, tile);
+      hits.claim(workspace, sums, queries);
+    }
   }
-  __pipeline_commit();
-
-  if (place >= padded) return;
-  tile.queries[place] = place < item.pairs ? query : -1;
-  if (scan.sample) {
-    tile.terms[place] = workspace.terms[pair];
-    tile.starts[place] = 0;
-  } else {
-    const auto start = bound.start(workspace.terms[pair], workspace.thresholds[query]);
-    const bool open =
-        place < item.pairs && __ldcg(&workspace.candidate_counts[query]) <= workspace.plan.capacity;
-    tile.starts[place] = open ? start : Bound::kNever;
-  }
+  hits.write(workspace, tile);
 }
 
 template <class Rows, class Bound>
-__global__ void __launch_bounds__(kMostScanThreads, 1)
+__global__ void __launch_bounds__(2 * kWarpgroup, 1)
     product_scan_kernel(const __grid_constant__ ProductScan scan, Rows rows,
                         const __grid_constant__ Bound bound) {
-  __shared__ TileQueries<typename Bound::Sum> tile;
+  __shared__ int64_t next_item;
   const Workspace& workspace = scan.workspace;
   const BoundedPlan& plan = workspace.plan;
-  const Schedule schedule(plan, scan.sample);
-  const int warps = blockDim.x / kWarp;
-
-  char* queues = dynamic_shared<char>();
-  char* vectors = queues + warps * kHitQueueBytes;
-  HitQueue queue(reinterpret_cast<uint2*>(queues + warp_id() * kHitQueueBytes));
-  Item item = find_item(scan.problem, workspace.grouping, schedule, scan.sample, blockIdx.x);
-  if (item.list < 0) return;
-  rows.open(vectors + plan.tile_queries * query_pitch(plan.steps));
-  __syncthreads();
-
-  while (item.list >= 0) {
-    int64_t next_item = gridDim.x;
-    if (threadIdx.x == 0) next_item += atomicAdd(&workspace.items_taken[scan.sample], 1);
-    load_queries(scan, bound, item, tile, vectors);
-    RowStream<Rows> stream(rows, schedule, item, plan.steps);
-    __pipeline_wait_prior(0);
-    __syncthreads();
-
-    const int first_row = item.list_begin + item.first_tile * kTileRows;
-    for (int row_tile = item.first_tile + warp_id(); row_tile < item.end_tile; row_tile += warps) {
-      const uint32_t row = schedule.row_at(item, row_tile * kTileRows + lane_id());
-      const bool real = row < item.list_end && scan.problem.allows(row);
-      const auto multiply = [&](auto groups) {
-        TileProduct<Bound, groups> product(stream, bound, tile.starts, shared_address(vectors),
-                                           plan.steps, scan.sample);
-        const uint32_t valid = __ballot_sync(kAllLanes, real) >> 2 * (lane_id() % 4) & 0x03030303;
-        if (scan.sample) {
-          const uint32_t slot = 4 * (row_tile + (item.list * 0x9e3779b1u >> 24)) + lane_id() % 4;
-          product.record_best(bound, tile, valid, workspace.slots + (slot & (plan.slots - 1)),
-                              plan.slots);
-        } else {
-          product.push_hits(queue, valid, (row_tile - item.first_tile) * kTileRows);
-        }
-      };
-      switch (ceil_div(item.pairs, kQueryGranule)) {
-        case 1:
-          multiply(std::integral_constant<int, 2>{});
+  rows.open();
+  for (int64_t index = blockIdx.x;; index = next_item) {
+    const Item item = find_item(scan.problem, workspace.grouping, plan, scan.sample, index);
+    if (item.list < 0) return;
+    int64_t taken = 0;
+    if (threadIdx.x == 0) taken = atomicAdd(&workspace.items_taken[scan.sample], 1);
+    for (int begin = item.begin; begin < item.end; begin += plan.tile_rows) {
+      const RowTile tile(scan.problem, plan, item, begin);
+      QueryStream queries(workspace, item);
+      rows.with_decoder([&](const auto& decoder) { tile.decode(decoder, bound, scan.sample); });
+      tile.prefetch_next(rows);
+      __syncthreads();
+      if (threadIdx.x == 0) next_item = gridDim.x + taken;
+      switch (tile.rows) {
+        case 16:
+          multiply_tile<16>(scan, bound, tile, queries);
           break;
-        case 2:
-          multiply(std::integral_constant<int, 4>{});
+        case 32:
+          multiply_tile<32>(scan, bound, tile, queries);
           break;
-        case 3:
-          multiply(std::integral_constant<int, 6>{});
+        case 64:
+          multiply_tile<64>(scan, bound, tile, queries);
+          break;
+        case 128:
+          multiply_tile<128>(scan, bound, tile, queries);
+          break;
+        case 192:
+          multiply_tile<192>(scan, bound, tile, queries);
           break;
         default:
-          multiply(std::integral_constant<int, 8>{});
+          multiply_tile<kMostTileRows>(scan, bound, tile, queries);
       }
-      if (queue.worth_flushing() || row_tile + warps >= item.end_tile)
-        queue.flush(workspace, tile.queries, item.list, first_row);
+      __syncthreads();
     }
-    if (threadIdx.x == 0) tile.next_item = next_item;
-    __syncthreads();
-    item = find_item(scan.problem, workspace.grouping, schedule, scan.sample, tile.next_item);
   }
-}
-
-template <class Rows, class Bound>
-void scan_products(CudaContext& context, const ProductScan& scan, const Rows& rows,
-                   const Bound& bound) {
-  const BoundedPlan& plan = scan.workspace.plan;
-  launch(context, product_scan_kernel<Rows, Bound>, {plan.blocks, plan.threads, plan.shared_bytes},
-         scan, rows, bound);
 }
 
 }  // namespace torchpq::cuda

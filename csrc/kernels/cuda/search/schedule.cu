@@ -22,39 +22,32 @@ __global__ void count_pairs_kernel(const __grid_constant__ Problem problem,
     for (int64_t probe = lane_id(); probe < lists.nprobe; probe += kWarp) {
       const int64_t pair = query * lists.nprobe + probe, list = lists.probed(pair),
                     offset = list - window;
-      if (list < 0) grouping.pair_places[pair] = -1;
+      if (list < 0) grouping.pair_ranks[pair] = -1;
       if (offset < 0 || offset >= width) continue;
       const uint32_t bit = 1u << offset % 32;
       const bool repeated = atomicOr(&seen[offset / 32], bit) & bit;
-      grouping.pair_places[pair] =
-          repeated ? -1 : static_cast<int>(atomicAdd(&grouping.list_pairs[list], 1));
+      grouping.pair_ranks[pair] =
+          repeated ? -1
+                   : static_cast<int>(atomicAdd(&grouping.list_pairs[list * kCounterStride], 1));
     }
     __syncwarp();
   }
 }
 
-__device__ int64_t sum_through_lane(int64_t value) {
-  for (int step = 1; step < kWarp; step *= 2) {
-    const int64_t earlier = __shfl_up_sync(kAllLanes, value, step);
-    if (lane_id() >= step) value += earlier;
-  }
-  return value;
-}
-
-// Three blocks: the prefix sums of the sample pass's items, the full pass's items, and the pairs.
+// Three blocks: the prefix sums of each pass's items, and of the pairs.
 __global__ void __launch_bounds__(kSumThreads)
     sum_lists_kernel(const __grid_constant__ Lists lists, const __grid_constant__ BoundedPlan plan,
                      const __grid_constant__ Grouping grouping) {
   __shared__ int64_t warp_sums[kWarp];
   const bool of_pairs = blockIdx.x == 2;
-  const Schedule schedule(plan, blockIdx.x == 0);
+
   int64_t carried = 0;
   for (int64_t first = 0; first <= lists.count; first += kSumThreads) {
     const int64_t list = first + threadIdx.x;
     int64_t own = 0;
     if (list < lists.count) {
-      const int pairs = static_cast<int>(grouping.list_pairs[list]);
-      own = of_pairs ? pairs : schedule.items(pairs, lists.rows_of(list));
+      const int pairs = static_cast<int>(grouping.list_pairs[list * kCounterStride]);
+      own = of_pairs ? pairs : count_items(plan.passes[blockIdx.x], pairs, lists.rows_of(list));
     }
     const int64_t through = sum_through_lane(own);
     if (lane_id() == kWarp - 1) warp_sums[warp_id()] = through;

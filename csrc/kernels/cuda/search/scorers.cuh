@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/cuda/codes.cuh"
-#include "kernels/cuda/scoring.cuh"
 #include "kernels/cuda/search/problem.cuh"
+#include "kernels/cuda/tables.cuh"
 
 namespace torchpq::cuda {
 
@@ -15,132 +15,147 @@ struct FloatQueries {
 
   bool in_fours() const { return cuda::in_fours(values, dim) && cuda::in_fours(centroids, dim); }
 
-  __device__ Query at(int64_t query, int64_t list) const {
-    return {values + query * dim, centroids ? centroids + list * dim : nullptr, metric};
+  __device__ Query at(int64_t query, int list) const {
+    return {values + query * dim, centroids ? centroids + int64_t{list} * dim : nullptr, metric};
+  }
+
+  __device__ Grade grade(float score) const {
+    return grade_of_cost(metric == Metric::kIp ? -score : score);
   }
 };
 
+// Each lane's row's grade. The outer loop is over stretches of dimensions, so that the query and
+// most of the addressing are worked out once for all rows: rows_of(part) returns a function from
+// the lane that holds a row to this lane's share of its score.
+template <class RowsOf>
+__device__ Grade grade_rows(const FloatQueries& queries, int64_t query, int rows, int lanes,
+                            bool fours, const RowsOf& rows_of) {
+  return queries.grade(with_width(fours, [&](auto width) {
+    float total = 0;
+#pragma unroll 1
+    for (int first = 0; first < queries.dim; first += QueryPart<width>::stretch(lanes)) {
+      const QueryPart<width> part(queries.values + query * queries.dim, first, queries.dim, lanes);
+      const auto share = rows_of(part);
+      total +=
+          share_rows(rows, lanes, [&](int holder) { return sum_over_lanes(share(holder), lanes); });
+    }
+    return total;
+  }));
+}
+
+inline int lanes_for_row(int dim, bool fours) {
+  return power_of_two(ceil_div(dim, fours ? 16 : 4), 1, 8);
+}
+
 template <class T>
-struct PointScorer : StatelessScorer {
+struct PointScorer : Scorer {
   FloatQueries queries;
   const T* points;
-  int lanes;
   bool fours;
+  int lanes;
 
   PointScorer(const FloatQueries& queries, const T* points)
       : queries(queries),
         points(points),
-        lanes(lanes_for_row(queries.dim)),
-        fours(queries.in_fours() && in_fours(points, queries.dim)) {}
+        fours(queries.in_fours() && in_fours(points, queries.dim)),
+        lanes(lanes_for_row(queries.dim, fours)) {}
 
-  __device__ Grade grade(int64_t query, int64_t list, int64_t row) const {
-    const int dim = queries.dim;
-    return grade_of_score(queries.at(query, list).score(points + row * dim, 0, dim, lanes, fours),
-                          queries.metric);
+  __device__ Grade grade(int64_t query, int, uint32_t row, int rows) const {
+    return grade_rows(queries, query, rows, lanes, fours, [&](const auto& part) {
+      return [&](int holder) {
+        const T* point = points + uint64_t{__shfl_sync(kAllLanes, row, holder)} *
+                                      static_cast<uint32_t>(queries.dim);
+        return part.score(nullptr, queries.metric,
+                          [&](int i) { return point + static_cast<uint32_t>(part.dims[i]); });
+      };
+    });
   }
 };
 
 // Gathers each row's codewords from the codebook: for scattered rows, and for tables that do not
 // fit.
-struct CodewordScorer : StatelessScorer {
+struct CodewordScorer : Scorer {
+  static constexpr int kResidentBlocks = 1;
+
   FloatQueries queries;
   const float* codebook;
   Codes codes;
-  int dsub;
+  uint32_t dsub;
   Divider by_dsub;
-  int lanes;
   bool fours;
+  int lanes;
 
   CodewordScorer(const FloatQueries& queries, const Codebook& book, const Codes& codes)
       : queries(queries),
         codebook(book.data),
         codes(codes),
-        dsub(static_cast<int>(book.dsub)),
+        dsub(static_cast<uint32_t>(book.dsub)),
         by_dsub(dsub),
-        lanes(lanes_for_row(queries.dim)),
-        fours(queries.in_fours() && in_fours(book.data, dsub)) {}
+        fours(queries.in_fours() && in_fours(book.data, dsub)),
+        lanes(lanes_for_row(queries.dim, fours)) {}
 
   __device__ void open() { codes.open(); }
 
-  __device__ Grade grade(int64_t query, int64_t list, int64_t row) const {
-    const Query own = queries.at(query, list);
-    const float sum = fours ? partial_score<4>(own, row) : partial_score<1>(own, row);
-    return grade_of_score(sum_over_lanes(sum, lanes), queries.metric);
-  }
-
- private:
-  // A gather waits for its code, so a lane keeps several of each in flight.
-  template <int kWidth>
-  __device__ float partial_score(const Query& query, int64_t row) const {
-    constexpr int kTogether = 4;
-    const int stride = kWidth * lanes;
-    float sum = 0;
-    for (int first = kWidth * (threadIdx.x & (lanes - 1)); first < queries.dim;
-         first += kTogether * stride) {
-      const float* sources[kTogether];
-#pragma unroll
-      for (int i = 0; i < kTogether; ++i) {
-        const int dim = min(first + i * stride, queries.dim - kWidth), sub = by_dsub.divide(dim);
-        sources[i] =
-            codebook + ((int64_t{sub} << codes.bits) + codes.at(row, sub) - sub) * dsub + dim;
+  __device__ Grade grade(int64_t query, int list, uint32_t row, int rows) const {
+    constexpr int kPieces = QueryPart<1>::kPieces;
+    prefetch_line(codes.data + int64_t{row} * codes.bytes);
+    return grade_rows(queries, query, rows, lanes, fours, [&](const auto& part) {
+      uint32_t subs[kPieces];
+      const float* in_first_codeword[kPieces];
+      for (int i = 0; i < kPieces; ++i) {
+        subs[i] = by_dsub.divide(part.dims[i]);
+        in_first_codeword[i] =
+            codebook + (uint64_t{subs[i] * dsub} << codes.bits) + (part.dims[i] - subs[i] * dsub);
       }
-      std::conditional_t<kWidth == 4, Four<float>, float> values[kTogether];
-#pragma unroll
-      for (int i = 0; i < kTogether; ++i) {
-        if constexpr (kWidth == 4)
-          values[i] = load_four(sources[i]);
-        else
-          values[i] = *sources[i];
-      }
-#pragma unroll
-      for (int i = 0; i < kTogether; ++i) {
-        const int dim = first + i * stride;
-        if (dim >= queries.dim) break;
-        if constexpr (kWidth == 4)
-          sum = query.add_four(sum, dim, values[i]);
-        else
-          sum = query.add_one(sum, dim, values[i]);
-      }
-    }
-    return sum;
+      return [=, this, &part](int holder) {
+        const uint32_t own = __shfl_sync(kAllLanes, row, holder);
+        uint32_t found[kPieces];
+        codes.gather(found, [&](int) { return own; }, [&](int i) { return subs[i]; });
+        const float* centroid = queries.at(query, __shfl_sync(kAllLanes, list, holder)).centroid;
+        return part.score(centroid, queries.metric, [&](int i) {
+          return reinterpret_cast<const float*>(
+              reinterpret_cast<const char*>(in_first_codeword[i]) +
+              uint64_t{found[i]} * (4 * dsub));
+        });
+      };
+    });
   }
 };
 
 // Looks codes up in an ADC table in shared memory. For l2 each list has its own table; for ip the
 // lists share one, and the centroid's product is added.
-struct TableScorer {
-  static constexpr int lanes = 1;
-
+template <class Table>
+struct TableScorer : Scorer {
   FloatQueries queries;
-  TableBuilder builder;
+  Table table;
   Codes codes;
   float centroid_score = 0;
 
   TableScorer(const FloatQueries& queries, const Codebook& book, const Codes& codes)
-      : queries(queries), builder(book, queries.values, queries.centroids), codes(codes) {}
+      : queries(queries), table(book, queries.values, queries.centroids), codes(codes) {}
 
   __host__ __device__ int shared_bytes() const {
-    return round_up<int>(builder.entries * sizeof(float), 16);
+    return round_up<int>(table.entries() * sizeof(float), 16);
   }
 
   __device__ void open() { codes.open(); }
 
-  __device__ void enter(int64_t query, int64_t list, bool new_query) {
+  __device__ void enter(int64_t query, int list, bool new_query) {
     Query own = queries.at(query, list);
     if (queries.metric == Metric::kIp && own.centroid) {
       const float* centroid = own.centroid;
       own.centroid = nullptr;
-      centroid_score = own.score(centroid, 0, queries.dim, kWarp, builder.fours);
+      centroid_score = score_row<1>(own, centroid, 0, queries.dim, kWarp);
       if (!new_query) return;
     }
-    builder.build(own, 0, builder.entries, dynamic_shared<float>());
+    table.build(own, dynamic_shared<float>());
     __syncthreads();
   }
 
-  __device__ Grade grade(int64_t, int64_t, int64_t row) const {
-    const float sum =
-        codes.sum_of_entries(row, [](int entry) { return dynamic_shared<float>()[entry]; });
-    return grade_of_score(centroid_score + sum, queries.metric);
+  // A warp goes through its rows from the last, one at a time, so it asks for the next ones early.
+  __device__ Grade grade(int64_t, int, uint32_t row, int) const {
+    prefetch_line(codes.data + int64_t{row - min(row, blockDim.x)} * codes.bytes);
+    return queries.grade(centroid_score + Table::look_up(dynamic_shared<float>(), codes, row));
   }
 };
 

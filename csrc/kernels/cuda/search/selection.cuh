@@ -1,213 +1,203 @@
 // One block's running top k: keys that beat a limit gather in shared memory, and a histogram lowers
-// the limit whenever they crowd it. Every method is called by the whole block.
+// the limit whenever they fill it. Every method is called by the whole block.
 #pragma once
 
-#include "kernels/cuda/keys.cuh"
+#include "kernels/cuda/search/histogram.cuh"
+#include "kernels/cuda/search/sorting.cuh"
 
 namespace torchpq::cuda {
 
-// Bitonic sort in its all-ascending form, which takes any count without padding.
-template <class Index>
-__device__ void sort_keys(Key* keys, Index count) {
-  // Strides up to kWarp keep a warp within its own keys.
-  const auto wait_for = [](Index stride) { stride > kWarp ? __syncthreads() : __syncwarp(); };
-  __syncthreads();
-  for (Index run = 1; run < count; run *= 2) {
-    wait_for(run);
-    for (Index stride = run; stride > 0; stride /= 2) {
-      for (Index pair = threadIdx.x;; pair += blockDim.x) {
-        const Index low = 2 * pair - (pair & (stride - 1));
-        if (low >= count) break;
-        const Index high = low ^ (stride == run ? 2 * run - 1 : stride);
-        if (high >= count) continue;
-        const Key first = keys[low], second = keys[high];
-        if (second < first) keys[low] = second, keys[high] = first;
-      }
-      wait_for(stride);
-    }
-  }
-  __syncthreads();
-}
-
 class Selection {
  public:
-  static constexpr int kPerThread = 4;  // keys that a thread may offer between barriers
+  static constexpr int kPerThread = 8;  // keys that a thread offers between barriers
 
-  // Trimming stops once this few keys are left, the best k among them.
-  static constexpr int kept(int k) { return k + k / 8 + 8; }
-  static constexpr int crowd(int k) { return kept(k) + k / 4 + 128; }
-  static constexpr int shared_bytes(int k, int threads, int lanes = 1) {
-    return (crowd(k) + kPerThread * threads / lanes) * static_cast<int>(sizeof(Key));
+  // Little for a small k, as what shared memory leaves is the L1 cache that holds the codebook.
+  static constexpr int shared_bytes(int k, int threads) {
+    return static_cast<int>(bins_for(k) * sizeof(int) + capacity_for(k, threads) * sizeof(Key));
   }
 
   // Keeps the best k keys from `first` on whose grade is at most `worst`.
-  __device__ Selection(Key* keys, int k, Key first = 0, Grade worst = kNoGrade)
-      : keys_(keys), k_(k), first_(first), limit_(make_key(min(worst, kNoGrade - 1), ~0u)) {
+  __device__ Selection(void* shared, int k, Key first = 0, Grade worst = kNoGrade)
+      : bins_(static_cast<int*>(shared)),
+        k_(k),
+        first_(first),
+        limit_(make_key(min(worst, kNoGrade - 1), ~0u)),
+        may_guess_(first == 0 && worst == kNoGrade) {
     __syncthreads();
-    if (threadIdx.x == 0) shared().count = 0;
+    if (threadIdx.x == 0) count() = 0;
     __syncthreads();
   }
 
-  // Offers key_at(i) for i in [0, count). Whole warps call key_at, `lanes` lanes to each i.
-  template <class KeyAt>
-  __device__ void offer(int64_t count, int lanes, const KeyAt& key_at) {
-    const int stride = shift_down(blockDim.x, lanes), own = shift_down(threadIdx.x, lanes);
-    const int warp_first = shift_down(threadIdx.x - lane_id(), lanes);
-    const bool leads = (threadIdx.x & (lanes - 1)) == 0;
-    for (int64_t round = 0; round < count; round += kPerThread * stride) {
-      Key keys[kPerThread];
-#pragma unroll
-      for (int i = 0; i < kPerThread; ++i) {
-        const int64_t first = round + i * stride;
-        keys[i] = kNoKey;
-        if (first + warp_first < count) keys[i] = key_at(min(first + own, count - 1));
-        if (!leads || first + own >= count) keys[i] = kNoKey;
+  // Offers items [0, items), except those that `mask`, if given, bars. A warp calls
+  // grade_at(i, lanes) with consecutive items, of which those in its first `lanes` lanes count.
+  // kUnroll suits a cheap grade_at.
+  template <int kUnroll = 1, class GradeAt, class RowAt>
+  __device__ void offer(int items, const bool* mask, const GradeAt& grade_at, const RowAt& row_at) {
+    const int warps = blockDim.x / kWarp, span = min(shift_down(items + warps - 1, warps), kWarp);
+    const int stride = blockDim.x, own_items = lane_id() < span ? items : 0;
+    for (int round = 0; round < items; round += kPerThread * stride) {
+      // Grades shift through the array, the last item first, so the loop needs no unrolling.
+      const int first = round + warp_id() * span + lane_id();
+      Grade grades[kPerThread];
+      for (Grade& grade : grades) grade = kNoGrade;
+      const int last = kUnroll > 1
+                           ? kPerThread - 1
+                           : min(shift_down(items - 1 - first + lane_id(), stride), kPerThread - 1);
+#pragma unroll kUnroll
+      for (int i = last; i >= 0; --i) {
+        const int item = first + i * stride;
+        const Grade grade = grade_at(min(item, items - 1), min(items - item + lane_id(), span));
+        for (int j = kPerThread - 1; j > 0; --j) grades[j] = grades[j - 1];
+        grades[0] = item < own_items ? grade : kNoGrade;
       }
-      if (__syncthreads_or(append(keys, INT32_MAX) > crowd(k_))) trim();
+      if (mask != nullptr) {
+        for (int i = 0; i < kPerThread; ++i)
+          grades[i] = mask[min(first + i * stride, items - 1)] ? grades[i] : kNoGrade;
+      }
+      if (may_guess_ && items > 2 * kept(k_) && k_ <= warps * span / 2) guess_limit(grades);
+      may_guess_ = false;
+      uint32_t pending = 0;
+      for (int i = 0; i < kPerThread; ++i) pending |= (grades[i] <= grade_of(limit_)) << i;
+      while (__syncthreads_or(
+          !append(pending, grades, [&](int i) { return row_at(first + i * stride); }))) {
+        limit_ = min(limit_, trim(bins_, k_, capacity()));
+      }
     }
   }
 
-  // The number of keys left, at most kept(k), in no order.
-  __device__ int gather() {
-    if (shared().count > kept(k_)) trim();
-    return min(shared().count, kept(k_));
-  }
-
-  // The number of best keys, at most k, now in order.
-  __device__ int finish() {
-    const int count = gather();
-    sort_keys(keys_, count);
-    return min(count, k_);
+  // A counting sort into the histogram's bins, and a count of lower keys within each. That costs
+  // little more for a large k than for a small one.
+  __device__ SortedKeys finish() {
+    constexpr int kFewKeys = 40, kLargestBin = 192;
+    if (count() > kept(k_) && count() + min(count(), kept(k_) + kLargestBin) > capacity())
+      trim(bins_, k_, count());
+    const int total = count(), found = min(total, k_);
+    Key *keys = keys_after(bins_, k_), *spare = keys + total;
+    if (total <= kFewKeys) {
+      sort_by_counting(keys, total, spare, [&](Key) { return int2{0, total}; });
+      return {spare, found};
+    }
+    Histogram histogram(keys, total, bins_, bins_for(k_));
+    const Histogram::Cut cut = histogram.count_up_to(k_);
+    const int sorted = cut.before + cut.size;
+    if (cut.largest > kLargestBin || total + sorted > capacity()) {
+      if (total > kept(k_)) trim(bins_, k_, total);
+      sort_in_place(keys, count());
+      return {keys, found};
+    }
+#pragma unroll 1
+    for (int i = threadIdx.x; i < total; i += blockDim.x) {
+      const int bin = histogram.bin_of(keys[i]);
+      if (bin <= cut.bin) spare[atomicAdd(&bins_[bin], 1)] = keys[i];
+    }
+    __syncthreads();
+    sort_by_counting(spare, sorted, keys, [&](Key key) {
+      const int bin = histogram.bin_of(key);
+      return int2{bin > 0 ? bins_[bin - 1] : 0, bins_[bin]};
+    });
+    return {keys, found};
   }
 
  private:
-  static constexpr int kBinBits = 8, kBins = 1 << kBinBits, kBinsPerLane = kBins / kWarp;
-
-  struct Shared {
-    alignas(16) int bins[kBins];
-    Grade lowest[kWarp], highest[kWarp];
-    int count;
-  };
-
-  __device__ static Shared& shared() {
-    __shared__ Shared state;
-    return state;
+  // Trimming stops once this few keys are left, the best k among them.
+  static constexpr int kept(int k) { return k + k / 16 + 8; }
+  static constexpr int bins_for(int k) {
+    return Histogram::kFewestBins * (k <= 256 ? 1 : k <= 2048 ? 4 : 8);
   }
 
-  // Stores the keys that pass, with one atomic a warp. Returns the count after this warp's keys.
-  __device__ int append(const Key (&keys)[kPerThread], int room) {
-    unsigned passing[kPerThread];
-    int added = 0;
-#pragma unroll
-    for (int i = 0; i < kPerThread; ++i) {
-      passing[i] = __ballot_sync(kAllLanes, keys[i] >= first_ && keys[i] <= limit_);
-      added += __popc(passing[i]);
-    }
-    if (added == 0) return 0;
-    int next = __shfl_sync(kAllLanes, lane_id() == 0 ? atomicAdd(&shared().count, added) : 0, 0);
-#pragma unroll
-    for (int i = 0; i < kPerThread; ++i) {
-      const int place = next + __popc(passing[i] & ((1u << lane_id()) - 1));
-      if ((passing[i] >> lane_id() & 1) && place < room) keys_[place] = keys[i];
-      next += __popc(passing[i]);
-    }
-    return next;
+  // Room to sort, and to take several times k between trims while that is cheap.
+  static constexpr int capacity_for(int k, int threads) {
+    return 2 * kept(k) + (k <= 4096 ? std::min(4 * k, 4096) + std::max(2 * threads, 192) : 256);
   }
 
-  __device__ void trim() {
-    const int count = shared().count;
-    limit_ = min(limit_, find_limit(count));
-    if (threadIdx.x == 0) shared().count = 0;
+  __device__ int capacity() const { return capacity_for(k_, blockDim.x); }
+  __device__ static Key* keys_after(int* bins, int k) {
+    return reinterpret_cast<Key*>(bins + bins_for(k));
+  }
+
+  __device__ static int& count() {
+    __shared__ int value;
+    return value;
+  }
+
+  // A first limit without storing a key: one that every warp has its share of k grades within.
+  __device__ void guess_limit(const Grade (&grades)[kPerThread]) {
+    __shared__ Grade of_warp[kWarp];
+    Grade lowest = kNoGrade;
+    for (const Grade grade : grades) lowest = min(lowest, grade);
+    const int warps = blockDim.x / kWarp;
+    const Grade own = nth_in_warp(lowest, shift_down(k_ + warps - 1, warps));
+    if (lane_id() == 0) of_warp[warp_id()] = own;
+    __syncthreads();
+    limit_ = min(limit_, make_key(__reduce_max_sync(kAllLanes, of_warp[warp_of_lane()]), ~0u));
+  }
+
+  // Stores the pending keys that are within the limits. Returns false if there was no room for all.
+  template <class RowAt>
+  __device__ bool append(uint32_t& pending, const Grade (&grades)[kPerThread],
+                         const RowAt& row_at) {
+    for (; pending != 0; pending &= pending - 1) {
+      const int i = __ffs(pending) - 1;
+      const Key key = make_key(pick(grades, i), row_at(i));
+      if (key < first_ || key > limit_) continue;
+      const int place = atomicAdd(&count(), 1);
+      if (place >= capacity()) break;
+      keys_after(bins_, k_)[place] = key;
+    }
+    return pending == 0;
+  }
+
+  // values[i] by selects, as indexing would move the array out of registers.
+  __device__ static Grade pick(const Grade (&values)[kPerThread], int i) {
+    const auto of_two = [&](int pair) { return i & 1 ? values[2 * pair + 1] : values[2 * pair]; };
+    const Grade front = i & 2 ? of_two(1) : of_two(0), back = i & 2 ? of_two(3) : of_two(2);
+    return i & 4 ? back : front;
+  }
+
+  // Drops all but the best k to kept(k) keys. Returns the limit that those are within.
+  __device__ __noinline__ static Key trim(int* bins, int k, int total) {
+    constexpr int kTogether = 4;
+    __builtin_assume(__isShared(bins));
+    Key* keys = keys_after(bins, k);
+    Histogram histogram(keys, total, bins, bins_for(k));
+    for (int before = 0;;) {
+      const Histogram::Cut cut = histogram.count_up_to(k - before);
+      before += cut.before;
+      if (!histogram.zoom(cut.bin) || before + cut.size <= kept(k)) break;
+    }
+    const Key limit = histogram.last_key();
+    if (threadIdx.x == 0) count() = 0;
     // In place: a round writes only where it, or an earlier round, has read.
-    int total = 0;
-    for (int round = 0; round < count; round += kPerThread * blockDim.x) {
-      Key keys[kPerThread];
-#pragma unroll
-      for (int i = 0; i < kPerThread; ++i) {
+    int end = 0;
+    for (int round = 0; round < total; round += kTogether * blockDim.x) {
+      Key own[kTogether];
+      int passing = 0;
+      for (int i = 0; i < kTogether; ++i) {
         const int index = round + i * blockDim.x + threadIdx.x;
-        keys[i] = index < count ? keys_[index] : kNoKey;
+        own[i] = index < total ? keys[index] : kNoKey;
+        passing += own[i] <= limit;
       }
       __syncthreads();
-      total = max(total, append(keys, kept(k_)));
+      const int through = sum_through_lane(passing);
+      const int base = lane_id() == kWarp - 1 ? atomicAdd(&count(), through) : 0;
+      end = __shfl_sync(kAllLanes, base, kWarp - 1) + through - passing;
+      for (const Key key : own) {
+        if (key <= limit) keys[end++] = key;
+      }
     }
     // Only overlapping lists, which repeat keys, can leave too many.
-    if (__syncthreads_or(total > kept(k_))) {
-      if (threadIdx.x == 0) shared().count = kept(k_);
+    if (__syncthreads_or(end > kept(k))) {
+      if (threadIdx.x == 0) count() = kept(k);
       __syncthreads();
     }
+    return limit;
   }
 
-  // A limit that passes between k and kept(k) keys: radix selection over the keys' own range.
-  __device__ Key find_limit(int count) const {
-    Shared& state = shared();
-    Grade lowest = kNoGrade, highest = 0;
-    for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      lowest = min(lowest, grade_of(keys_[i]));
-      highest = max(highest, grade_of(keys_[i]));
-    }
-    lowest = __reduce_min_sync(kAllLanes, lowest);
-    highest = __reduce_max_sync(kAllLanes, highest);
-    if (lane_id() == 0) state.lowest[warp_id()] = lowest, state.highest[warp_id()] = highest;
-    clear_bins();
-    const int warp = min(lane_id(), static_cast<int>(blockDim.x) / kWarp - 1);
-    Key low = make_key(__reduce_min_sync(kAllLanes, state.lowest[warp]), 0);
-    Key span = make_key(__reduce_max_sync(kAllLanes, state.highest[warp]), ~0u) - low;
-
-    for (int below = 0;;) {
-      const int shift = max(0, 64 - __clzll(span) - kBinBits);
-      for (int i = threadIdx.x; i < count; i += blockDim.x) {
-        const Key offset = keys_[i] - low;
-        if (offset <= span && keys_[i] >= low) atomicAdd(&state.bins[offset >> shift], 1);
-      }
-      __syncthreads();
-      const Bin bin = bin_holding(k_ - below);
-      below += bin.before;
-      const Key skipped = Key{static_cast<unsigned>(bin.index)} << shift;
-      low += skipped;
-      span = min(span - skipped, (Key{1} << shift) - 1);
-      if (below + bin.size <= kept(k_) || shift == 0) return low + span;
-      __syncthreads();
-      clear_bins();
-    }
-  }
-
-  __device__ static void clear_bins() {
-    for (int i = threadIdx.x; i < kBins; i += blockDim.x) shared().bins[i] = 0;
-    __syncthreads();
-  }
-
-  struct Bin {
-    int index, before, size;
-  };
-
-  // The bin of the n-th counted key, from 1. Each warp works it out for itself.
-  __device__ static Bin bin_holding(int n) {
-    const auto* own = reinterpret_cast<const int4*>(shared().bins) + 2 * lane_id();
-    const int4 front = own[0], back = own[1];
-    const int sizes[kBinsPerLane] = {front.x, front.y, front.z, front.w,
-                                     back.x,  back.y,  back.z,  back.w};
-    int sum = 0;
-    for (const int size : sizes) sum += size;
-    int through = sum;
-    for (int step = 1; step < kWarp; step *= 2) {
-      const int earlier = __shfl_up_sync(kAllLanes, through, step);
-      if (lane_id() >= step) through += earlier;
-    }
-    Bin bin{};
-    int before = through - sum;
-#pragma unroll
-    for (int i = 0; i < kBinsPerLane; before += sizes[i++]) {
-      if (before < n) bin = {lane_id() * kBinsPerLane + i, before, sizes[i]};
-    }
-    const int holder = __ffs(__ballot_sync(kAllLanes, through >= n)) - 1;
-    return {__shfl_sync(kAllLanes, bin.index, holder), __shfl_sync(kAllLanes, bin.before, holder),
-            __shfl_sync(kAllLanes, bin.size, holder)};
-  }
-
-  Key* keys_;
+  int* bins_;  // the keys follow them
   int k_;
   Key first_;
   Key limit_;
+  bool may_guess_;
 };
 
 }  // namespace torchpq::cuda

@@ -1,4 +1,4 @@
-// The scratch memory of the bounded scan, for one batch of queries.
+// The scratch memory of the bounded scan, for one batch of queries. 32 bits index all of it.
 #pragma once
 
 #include "kernels/cuda/search/schedule.cuh"
@@ -10,6 +10,11 @@ struct alignas(8) Candidate {
   int list;
 };
 
+struct alignas(8) Entry {
+  int query;
+  uint32_t start;  // the bits of a Bound's Sum, once the threshold is known
+};
+
 struct Workspace {
   // A count of candidates that sends its query to the exact scan.
   static constexpr unsigned kOverflowed = 1u << 30;
@@ -17,10 +22,11 @@ struct Workspace {
   BoundedPlan plan;
   Grouping grouping;
 
-  // Narrowed queries, `plan.steps` steps each: one a pair, or one a query. Within a step, word
-  // 4t + i lies at 4i + t, so that ldmatrix hands lane t the words that it holds of each row.
+  // Narrowed queries, `plan.steps` steps each: one a place, or one a query. Within a step, word
+  // 4i + t lies at 4t + i, so that lane t of a tensor-core operand loads its four words at once.
   uint32_t* vectors;
-  float4* terms;  // (pairs): what a Bound needs to know of each
+  Entry* entries;  // (places)
+  float4* terms;   // (places): what a Bound needs to know of each pair
 
   Grade* thresholds;      // (queries)
   Candidate* candidates;  // (queries, capacity)
@@ -29,7 +35,7 @@ struct Workspace {
 
   // Zeroed for each batch. They follow unsettled.count in memory.
   unsigned long long* items_taken;  // (2): by the full pass and by the sample pass
-  unsigned* candidate_counts;       // (queries), also beyond the capacity
+  unsigned* candidate_counts;       // (queries, kCounterStride), also beyond the capacity
   Grade* slots;  // (queries, slots): the complement of the best sampled grade; 0 is empty
   char* zeroed_end;
 
@@ -41,13 +47,18 @@ struct Workspace {
     zero(context, begin, zeroed_end - begin);
   }
 
-  __device__ void store_word(int vector, int word, uint32_t value) const {
-    const int place = (word & ~15) | (word & 3) << 2 | (word >> 2 & 3);
-    vectors[int64_t{vector} * plan.steps * (kStepBytes / 4) + place] = value;
+  __device__ unsigned* candidate_count(int query) const {
+    return candidate_counts + query * kCounterStride;
+  }
+
+  __device__ void enter_pair(int place, int query, float4 pair_terms) const {
+    entries[place] = {query, 0};
+    terms[place] = pair_terms;
+  }
+
+  __device__ void store_word(int vector, int step, int word, uint32_t value) const {
+    vectors[(vector * plan.steps + step) * (kStepBytes / 4) + word % 4 * 4 + word / 4] = value;
   }
 };
-
-// Each query's threshold: the plan.sample_rank-th best of its slots, or kNoGrade.
-void find_thresholds(CudaContext& context, int64_t queries, const Workspace& workspace);
 
 }  // namespace torchpq::cuda

@@ -1,0 +1,118 @@
+// A tile of a list's rows, decoded into shared memory for the tensor cores.
+//
+// Rows describes one kind of row:
+//   void open()                      once a thread
+//   void prefetch(int row)
+//   void with_decoder(body)          calls body(decoder), which has two stages so that loads
+//   overlap:
+//     auto fetch(int row, int chunk)
+//     uint4 decode(fetched, int chunk)
+#pragma once
+
+#include "kernels/cuda/search/schedule.cuh"
+#include "kernels/cuda/search/tile_product.cuh"
+
+namespace torchpq::cuda {
+
+struct RowTile {
+  // Bit 2j + e of lane t's mask stands for row 8j + 2t + e, as in its sums.
+  using Mask = uint64_t;
+
+  const Problem& problem;
+  const BoundedPlan& plan;
+  const Item& item;
+  int begin;  // a position of the item
+  int rows;   // a size that can be multiplied
+
+  __device__ RowTile(const Problem& problem, const BoundedPlan& plan, const Item& item, int begin)
+      : problem(problem),
+        plan(plan),
+        item(item),
+        begin(begin),
+        rows(min(plan.tile_rows, round_up(item.end - begin, 64))) {}
+
+  __device__ static int index_of_bit(int bit, int t) { return bit / 2 * 8 + 2 * t + bit % 2; }
+
+  __device__ TileChunks chunks() const {
+    return {shared_address(dynamic_shared<uint4>()), 16u * rows};
+  }
+
+  // This lane's mask of the rows that exist and are allowed, after decode() and a barrier.
+  __device__ static Mask real_rows() { return masks()[lane_id() % 4]; }
+
+  // By the whole block. Lane 8c + r of a warp makes chunk c of each step of rows r and r + 8.
+  template <class Bound, class Decoder>
+  __device__ void decode(const Decoder& decoder, const Bound& bound, bool sample) const {
+    constexpr int kSteps = 4;
+    const int part = lane_id() / 8, stride = blockDim.x / 2;
+    const auto chunk = [&](int step) { return 4 * min(step, plan.steps - 1) + part; };
+    decltype(decoder.fetch(0, 0)) fetched[kSteps][2];
+    const auto fetch = [&](int first, int step) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int row = min(item.row_at(begin + first + 8 * i), item.list_end - 1);
+#pragma unroll
+        for (int j = 0; j < kSteps; ++j) fetched[j][i] = decoder.fetch(row, chunk(step + j));
+      }
+    };
+    fetch(16 * warp_id() + lane_id() % 8, 0);
+#pragma unroll 1
+    for (int first = 16 * warp_id() + lane_id() % 8; first < rows; first += stride) {
+      uint4* column = dynamic_shared<uint4>() + first;
+      const bool real[] = {is_real(first), is_real(first + 8)};
+      float squares[2] = {};
+#pragma unroll 1
+      for (int step = 0; step < plan.steps; step += kSteps) {
+        uint4 decoded[2 * kSteps];
+#pragma unroll
+        for (int j = 0; j < 2 * kSteps; ++j)
+          decoded[j] = decoder.decode(fetched[j / 2][j % 2], chunk(step + j / 2));
+        const bool wraps = step + kSteps >= plan.steps;
+        fetch(wraps ? first + stride : first, wraps ? 0 : step + kSteps);
+#pragma unroll
+        for (int j = 0; j < 2 * kSteps; ++j) {
+          const float added = Bound::squares(decoded[j]);
+          squares[j % 2] += step + j / 2 < plan.steps ? added : 0;
+          column[(kTermChunks + chunk(step + j / 2)) * rows + 8 * (j % 2)] = decoded[j];
+        }
+      }
+      for (int i = 0; i < 2; ++i) {
+        for (const int lanes : {8, 16}) squares[i] += __shfl_xor_sync(kAllLanes, squares[i], lanes);
+        const uint4 term = bound.row_term(squares[i], real[i], sample);
+        if (part < kTermChunks) column[part * rows + 8 * i] = part == 0 ? term : uint4{};
+        // Without a term to sink it, a row that is not real would pass for a good one.
+        if (!Bound::kHasRowTerm && sample && !real[i]) {
+          for (int step = 0; step < plan.steps; ++step)
+            column[(kTermChunks + 4 * step + part) * rows + 8 * i] = {};
+        }
+      }
+    }
+    if (warp_id() < 4) {
+      const Mask low = __ballot_sync(kAllLanes, is_real(index_of_bit(lane_id(), warp_id())));
+      const Mask high =
+          __ballot_sync(kAllLanes, is_real(index_of_bit(kWarp + lane_id(), warp_id())));
+      if (lane_id() == 0) masks()[warp_id()] = high << 32 | low;
+    }
+    publish_tile();
+  }
+
+  template <class Rows>
+  __device__ void prefetch_next(const Rows& source) const {
+    for (int i = begin + rows + threadIdx.x; i < min(begin + 2 * rows, item.end); i += blockDim.x) {
+      source.prefetch(min(item.row_at(i), item.list_end - 1));
+    }
+  }
+
+ private:
+  __device__ static Mask* masks() {
+    __shared__ Mask of_lane[4];
+    return of_lane;
+  }
+
+  __device__ bool is_real(int index) const {
+    const int row = item.row_at(begin + index);
+    return row < item.list_end && problem.allows(row);
+  }
+};
+
+}  // namespace torchpq::cuda

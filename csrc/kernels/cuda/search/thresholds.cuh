@@ -1,0 +1,48 @@
+// Between the two passes: each query's threshold, and from it the start of each of its pairs.
+#pragma once
+
+#include "kernels/cuda/search/workspace.cuh"
+
+namespace torchpq::cuda {
+
+// The rank-th best grade in a query's slots, or kNoGrade. By a whole warp.
+__device__ inline Grade sampled_threshold(const Grade* slots, int count, int rank) {
+  if (count == kWarp) return nth_in_warp(~slots[lane_id()], rank);
+  Grade own[kMostSlots / kWarp];
+  for (int i = 0; i < kMostSlots / kWarp; ++i)
+    own[i] = i * kWarp < count ? slots[i * kWarp + lane_id()] : 0;
+  // Raises a floor under the complements, bit by bit, for as long as `rank` of them reach it.
+  Grade floor = 0;
+#pragma unroll 1
+  for (Grade bit = 1u << 31; bit != 0; bit /= 2) {
+    int reaching = 0;
+    for (const Grade value : own) reaching += value >= (floor | bit);
+    reaching = __reduce_add_sync(kAllLanes, reaching);
+    if (reaching >= rank) floor |= bit;
+    if (reaching == rank) break;
+  }
+  Grade least = ~Grade{0};
+  for (const Grade value : own) least = value >= floor ? min(least, value) : least;
+  return floor == 0 ? kNoGrade : ~__reduce_min_sync(kAllLanes, least);
+}
+
+// A warp a query.
+template <class Bound>
+__global__ void set_thresholds_kernel(const __grid_constant__ Problem batch,
+                                      const __grid_constant__ Workspace workspace,
+                                      const __grid_constant__ Bound bound) {
+  const int query = static_cast<int>(grid_thread() / kWarp),
+            nprobe = static_cast<int>(batch.lists.nprobe);
+  if (query >= batch.queries) return;
+  const BoundedPlan& plan = workspace.plan;
+  const Grade threshold = sampled_threshold(workspace.slots + int64_t{query} * plan.slots,
+                                            plan.slots, plan.sample_rank);
+  if (lane_id() == 0) workspace.thresholds[query] = threshold;
+#pragma unroll 1
+  for (int pair = query * nprobe + lane_id(); pair < (query + 1) * nprobe; pair += kWarp) {
+    const int place = workspace.grouping.place(pair, batch.lists.probed(pair));
+    if (place >= 0) workspace.entries[place].start = bound.start(workspace.terms[place], threshold);
+  }
+}
+
+}  // namespace torchpq::cuda

@@ -1,0 +1,155 @@
+// ADC tables: the score of a query against every codeword, in two layouts. A whole block builds
+// one, and for ip the query must have no centroid.
+#pragma once
+
+#include "kernels/cuda/codes.cuh"
+#include "kernels/cuda/scoring.cuh"
+
+namespace torchpq::cuda {
+
+// The layout (m, ksub).
+class PlainTable {
+ public:
+  static constexpr int kPerLane = 8, kRun = kPerLane * kWarp;
+  static constexpr int kShortCodeword = 16;  // that one lane reads well by itself
+
+  PlainTable(const Codebook& book, const float* queries, const float* centroids)
+      : codebook_(book.data),
+        entries_(book.m * book.ksub),
+        bits_(std::countr_zero<uint64_t>(book.ksub)),
+        dsub_(static_cast<int>(book.dsub)),
+        fours_(in_fours(book.data, dsub_) && in_fours(queries, dsub_) &&
+               in_fours(centroids, dsub_)) {}
+
+  __host__ __device__ int64_t entries() const { return entries_; }
+
+  // Entries [begin, end), where `begin` is a multiple of kRun.
+  __device__ void build(const Query& query, int64_t begin, int64_t end, float* table) const {
+    with_width(fours_, [&](auto width) {
+      if (bits_ < 6 || dsub_ > kShortCodeword)
+        return build_by_entry<width>(query, begin, end, table);
+      with_metric(query.metric,
+                  [&](auto metric) { build_by_run<width, metric>(query, begin, end, table); });
+    });
+  }
+
+  __device__ void build(const Query& query, float* table) const {
+    build(query, 0, entries_, table);
+  }
+
+  __device__ static float look_up(const float* table, const Codes& codes, int64_t row) {
+    return codes.sum_of_entries(row, [&](int entry) { return table[entry]; });
+  }
+
+ protected:
+  const float* codebook_;
+  int64_t entries_;
+  int bits_;
+  int dsub_;
+  bool fours_;
+
+ private:
+  template <int kWidth>
+  __device__ void build_by_entry(const Query& query, int64_t begin, int64_t end,
+                                 float* table) const {
+    const int lanes = dsub_ > 128 ? kWarp : dsub_ > 64 ? 8 : dsub_ > kShortCodeword ? 4 : 1;
+    for (int64_t first = begin; first < end; first += shift_down(blockDim.x, lanes)) {
+      const int64_t own = first + shift_down(threadIdx.x, lanes), entry = min(own, end - 1);
+      const int dim = static_cast<int>(entry >> bits_) * dsub_;
+      const float score =
+          score_row<kWidth>(query, codebook_ + entry * dsub_ - dim, dim, dim + dsub_, lanes);
+      if (own < end && (threadIdx.x & (lanes - 1)) == 0) table[entry] = score;
+    }
+  }
+
+  // A warp takes a run of codewords of one sub-quantizer.
+  template <int kWidth, Metric kMetric>
+  __device__ void build_by_run(const Query& query, int64_t begin, int64_t end, float* table) const {
+    const int run = min(1 << bits_, kRun);
+    for (int64_t first = begin + warp_id() * run; first < end; first += blockDim.x / kWarp * run) {
+      const float* own = codebook_ + (first + lane_id()) * dsub_;
+      float sums[kPerLane] = {};
+      score_codewords<kWidth, kMetric>(
+          query, static_cast<int>(first >> bits_) * dsub_, dsub_,
+          [&](int i) { return own + (i * kWarp & (run - 1)) * dsub_; }, sums);
+      for (int i = 0; i < kPerLane; ++i) {
+        if (i * kWarp < run) table[first + i * kWarp + lane_id()] = sums[i];
+      }
+    }
+  }
+};
+
+// The layout (m / 32, 256, 32), in shared memory, gives each sub-quantizer its own bank. Lane l
+// takes sub-quantizers in the order j ^ l, so lookups never conflict. A pairwise sum is the same in
+// every such order, so equal rows still get equal bits.
+class BankedTable : PlainTable {
+ public:
+  using PlainTable::entries;
+  using PlainTable::PlainTable;
+
+  static bool suits(const Codebook& book, const Codes& codes) {
+    return codes.bits == 8 && codes.m % kWarp == 0 && codes.in_vectors &&
+           book.dsub <= kShortCodeword;
+  }
+
+  __device__ void build(const Query& query, float* table) const {
+    with_width(fours_, [&](auto width) {
+      with_metric(query.metric, [&](auto metric) { build<width, metric>(query, table); });
+    });
+  }
+
+  __device__ static float look_up(const float* table, const Codes& codes, int64_t row) {
+    const int lane = lane_id();
+    const auto* vectors = reinterpret_cast<const uint4*>(codes.data + row * codes.bytes);
+    float total = 0;
+#pragma unroll 1
+    for (int block = 0; block < codes.m / kWarp; ++block) {
+      const auto half = [&](int which) {
+        uint4 v = __ldg(vectors + 2 * block + (which ^ lane / 16));
+        if (lane & 8) v = {v.z, v.w, v.x, v.y};
+        return lane & 4 ? uint4{v.y, v.x, v.w, v.z} : v;
+      };
+      const uint4 front = half(0), back = half(1);
+      const uint32_t words[] = {front.x, front.y, front.z, front.w, back.x, back.y, back.z, back.w};
+      const uint32_t own_bank = (block * kCodes * kWarp + lane) * sizeof(float);
+      const auto entry = [&](int j) {
+        const uint32_t code = __byte_perm(words[j / 4], 0, 0x4440 | (j ^ lane) % 4);
+        const uint32_t offset = (code * kWarp * 4 + own_bank) ^ j * 4;
+        return *reinterpret_cast<const float*>(reinterpret_cast<const char*>(table) + offset);
+      };
+      total += pairwise_sum<kWarp>(0, entry);
+    }
+    return total;
+  }
+
+ private:
+  static constexpr int kCodes = 256;
+
+  template <int kCount, class Entry>
+  __device__ static float pairwise_sum(int first, const Entry& entry) {
+    if constexpr (kCount == 1)
+      return entry(first);
+    else
+      return pairwise_sum<kCount / 2>(first, entry) +
+             pairwise_sum<kCount / 2>(first + kCount / 2, entry);
+  }
+
+  // A warp takes 8 sub-quantizers by 32 codes: fewer would crowd the banks, more would split
+  // sectors.
+  template <int kWidth, Metric kMetric>
+  __device__ void build(const Query& query, float* table) const {
+#pragma unroll 1
+    for (int unit = warp_id(); unit < static_cast<int>(entries_) / kRun;
+         unit += blockDim.x / kWarp) {
+      const int sub = unit / 8 * 8 + lane_id() / 4, first = unit % 8 * kWarp + lane_id() % 4;
+      const float* own = codebook_ + (sub * kCodes + first) * dsub_;
+      float sums[kPerLane] = {};
+      score_codewords<kWidth, kMetric>(
+          query, sub * dsub_, dsub_, [&](int i) { return own + 4 * i * dsub_; }, sums);
+      for (int i = 0; i < kPerLane; ++i)
+        table[(sub / kWarp * kCodes + first + 4 * i) * kWarp + sub % kWarp] = sums[i];
+    }
+  }
+};
+
+}  // namespace torchpq::cuda
