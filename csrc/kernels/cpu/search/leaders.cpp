@@ -100,7 +100,10 @@ int64_t Leaders::bytes_per_query(int64_t k) {
 }
 
 void Leaders::reset(int64_t query, Key bar) {
-  std::construct_at(&boards_[query])->bar.store(bar, std::memory_order_relaxed);
+  Board& board = *std::construct_at(&boards_[query]);
+  board.bar.store(bar, std::memory_order_relaxed);
+  // Thinning holds the lock, and other threads wait. A given bar is close enough to do without.
+  board.thin_at = bar == kNoKey ? k_ : capacity_;
 }
 
 void Leaders::keep_best(Board& board, Key* keys) const {
@@ -112,6 +115,7 @@ void Leaders::keep_best(Board& board, Key* keys) const {
     kept += key <= bar;
   }
   board.count = k_;
+  board.thin_at = k_ + k_ / 2;
   board.bar.store(bar, std::memory_order_relaxed);
 }
 
@@ -136,7 +140,7 @@ void Leaders::offer(int64_t query, std::span<const Key> keys) {
     std::copy_n(keys.begin(), taken, own + board.count);
     board.count += taken;
     keys = keys.subspan(taken);
-    if (board.count >= (bar(query) == kNoKey ? k_ : k_ + k_ / 2)) keep_best(board, own);
+    if (board.count >= board.thin_at) keep_best(board, own);
   }
 }
 

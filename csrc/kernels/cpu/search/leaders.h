@@ -64,6 +64,7 @@ class Leaders {
   struct alignas(kCacheLine) Board {
     std::atomic<Key> bar = kNoKey;
     int64_t count = 0;
+    int64_t thin_at = 0;  // the count
     SpinLock lock;
   };
 

@@ -39,9 +39,8 @@ class Searcher {
     const double expected = static_cast<double>(leaders.k()) / static_cast<double>(step);
     Leaders sample(batch.size(), static_cast<int64_t>(expected + 3 * std::sqrt(expected) + 2));
     search_afresh(all_rows(sample_rows), step, batch, sample);
-    for_each_item(context_, batch.size(), 10 * sample.k(), [&](int64_t query) {
-      leaders.reset(query, sample.tighten(query) | make_key(0, UINT32_MAX));
-    });
+    for_each_item(context_, batch.size(), 10 * sample.k(),
+                  [&](int64_t query) { leaders.reset(query, sample.tighten(query)); });
     run(all, 1, batch, leaders);
 
     std::vector<int64_t> probes(batch.size(), -1);
