@@ -108,7 +108,8 @@ def ninja_file(module: str) -> str:
     nvcc, cxx = find_nvcc(), os.environ.get("CXX", "c++")
     common = ["-std=c++20", "-O3", f"-I{SOURCES}"]
     host = [*common, "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
-    host += ["-DTORCH_TARGET_VERSION=0x020a000000000000", f"-isystem{TORCH / 'include'}"]
+    # For the ops alone: torch's headers hold a pybind11 that refuses the stable ABI.
+    with_torch = ["-DTORCH_TARGET_VERSION=0x020a000000000000", f"-isystem{TORCH / 'include'}"]
     host += shlex.split(os.environ.get("CXXFLAGS", ""))
     steps = {}
 
@@ -123,7 +124,7 @@ def ninja_file(module: str) -> str:
             compile_source("nvcc", source, device + gencode_flags())
     per_set = set(SOURCES.glob("kernels/cpu/**/*.cpp")) - {SOURCES / "kernels/cpu/dispatch.cpp"}
     for source in sorted({*SOURCES.glob("ops/*.cpp"), *SOURCES.glob("kernels/**/*.cpp")} - per_set):
-        compile_source("cxx", source, host)
+        compile_source("cxx", source, host + with_torch)
     for name in INSTRUCTION_SETS:
         for source in sorted(per_set):
             compile_source("cxx", source, host + instruction_set_flags(name), f".{name}")
