@@ -32,11 +32,17 @@ class Cuda final : public CudaContext {
   CUstream_st* stream() const override { return stream_; }
 
  private:
-  void* allocate(int64_t bytes) override { return call_.scratch(bytes); }
+  // Straight from torch's allocator: a tensor around it would cost a short search microseconds.
+  void* allocate(int64_t bytes) override;
+
+  struct Release {
+    void operator()(void* memory) const;
+  };
 
   Call& call_;
   torch::stable::accelerator::DeviceGuard guard_;
   CUstream_st* stream_;
+  std::vector<std::unique_ptr<void, Release>> scratch_;
 };
 
 // Runs the overload of a kernel that takes `Backend`'s context.

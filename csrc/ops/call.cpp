@@ -174,7 +174,11 @@ Tensor Call::empty(const Shape& shape, ScalarType dtype) const {
                                device_type, device_.index(), &handle) == AOTI_TORCH_SUCCESS) {
     return Tensor(handle);
   }
-  // The stable ABI drops the cause, and batch-size finders look for these words.
+  out_of_memory(shape, dtype);
+}
+
+// The stable ABI drops the cause, and batch-size finders look for these words.
+void Call::out_of_memory(const Shape& shape, ScalarType dtype) const {
   throw std::runtime_error(std::string(device_.is_cuda() ? "CUDA" : "CPU") +
                            " out of memory. torchpq::" + op_ + " tried to allocate " +
                            dtype_name(dtype) + " " + shape_text(shape));

@@ -65,6 +65,7 @@ class Call {
 
   Tensor empty(const Shape& shape, ScalarType dtype) const;
   void* scratch(int64_t bytes);
+  [[noreturn]] void out_of_memory(const Shape& shape, ScalarType dtype) const;
   int32_t device_index() const { return device_.index(); }
 
  private:

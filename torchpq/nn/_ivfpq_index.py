@@ -33,7 +33,8 @@ class IVFPQIndex(QuantizedIndex):
         self.nlist, self.nprobe = nlist, nprobe
 
     def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        queries = rotated(queries, self.rotation)
+        if self.rotate:
+            queries = rotated(queries, self.rotation)
         centroids, metric = self.centroids, self._op_metric
         _, probes = torch.ops.torchpq.knn(queries, centroids, min(self.nprobe, self.nlist), metric)
         return torch.ops.torchpq.ivfpq_search(

@@ -5,37 +5,49 @@
 
 namespace torchpq::cuda {
 
-// A byte array seen as aligned 32-bit words. The word around its first byte lies within the
-// allocation, but the one around its last may not, so open() puts that one together from bytes.
+// A byte array seen as aligned 32-bit words. Its first and last word may reach outside it, so
+// open() puts those together from bytes.
 class Words {
  public:
   Words(const uint8_t* data, int64_t bytes)
-      : skipped_(static_cast<int>(reinterpret_cast<uintptr_t>(data) % 4)),
-        tail_bytes_(static_cast<int>((skipped_ + bytes) % 4)),
-        whole_((skipped_ + bytes) / 4),
-        words_(reinterpret_cast<const uint32_t*>(data - skipped_)) {}
+      : begin_(static_cast<int>(reinterpret_cast<uintptr_t>(data) % 4)),
+        end_(begin_ + bytes),
+        inner_(std::max<int64_t>((end_ - 1) / 4 - 1, 0)),
+        base_(data - begin_) {}
 
   __device__ void open() {
-    const auto* tail = reinterpret_cast<const uint8_t*>(words_ + whole_);
-    for (int i = 0; i < tail_bytes_; ++i) tail_ |= uint32_t{tail[i]} << 8 * i;
+    first_ = from_bytes(0);
+    last_ = from_bytes(inner_ + 1);
   }
 
   // 32 bits from any position. Those past the end of the array are arbitrary.
   __device__ uint32_t window(int64_t bit) const {
-    bit += 8 * skipped_;
+    bit += 8 * begin_;
     return __funnelshift_r(word(bit >> 5), word((bit >> 5) + 1), static_cast<uint32_t>(bit));
   }
 
  private:
   __device__ uint32_t word(int64_t index) const {
-    return index < whole_ ? __ldg(words_ + index) : tail_;
+    const bool inner = static_cast<uint64_t>(index - 1) < static_cast<uint64_t>(inner_);
+    return inner        ? __ldg(reinterpret_cast<const uint32_t*>(base_) + index)
+           : index == 0 ? first_
+                        : last_;
   }
 
-  int skipped_;
-  int tail_bytes_;
-  int64_t whole_;
-  const uint32_t* words_;
-  uint32_t tail_ = 0;
+  __device__ uint32_t from_bytes(int64_t index) const {
+    uint32_t word = 0;
+    for (int i = 0; i < 4; ++i) {
+      if (4 * index + i >= begin_ && 4 * index + i < end_)
+        word |= uint32_t{base_[4 * index + i]} << 8 * i;
+    }
+    return word;
+  }
+
+  int begin_;  // bytes from base_
+  int64_t end_;
+  int64_t inner_;  // how many words lie between the first and the last
+  const uint8_t* base_;
+  uint32_t first_ = 0, last_ = 0;
 };
 
 // Rows of product-quantization codes. A kernel calls open() on its copy first.
@@ -55,10 +67,14 @@ struct Codes {
         bytes(static_cast<int>(format.bytes())),
         in_vectors(bytes % 16 == 0 && aligned(codes, 16)) {}
 
-  __device__ void open() { words.open(); }
+  // Whole bytes in whole vectors are never read as words.
+  __device__ void open() {
+    if (bits != 8 || !in_vectors) words.open();
+  }
 
   __device__ uint32_t at(int64_t row, int sub) const {
-    return words.window(row * bytes * 8 + int64_t{sub} * bits) & ((1u << bits) - 1);
+    if (bits == 8) return data[row * bytes + sub];
+    return from_words(row, sub);
   }
 
   // found[i] = at(row(i), sub(i)), with all loads in flight at once.
@@ -69,7 +85,7 @@ struct Codes {
         found[i] =
             __ldg(data + sub(i) + static_cast<uint64_t>(row(i)) * static_cast<uint32_t>(bytes));
     } else {
-      for (int i = 0; i < kCount; ++i) found[i] = at(row(i), sub(i));
+      for (int i = 0; i < kCount; ++i) found[i] = from_words(row(i), sub(i));
     }
   }
 
@@ -93,6 +109,10 @@ struct Codes {
   }
 
  private:
+  __device__ uint32_t from_words(int64_t row, int sub) const {
+    return words.window(row * bytes * 8 + int64_t{sub} * bits) & ((1u << bits) - 1);
+  }
+
   template <int kBits, class Index, class Entry>
   __device__ float sum_from_vectors(int64_t row, const Entry& entry) const {
     constexpr int kPerWord = 32 / kBits, kEntries = 1 << kBits;

@@ -19,6 +19,8 @@ namespace torchpq::cuda {
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
 
+constexpr int kStaticSharedBytes = 3 << 10;  // the most beside dynamic shared memory
+
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   throw std::runtime_error(std::string("torchpq: CUDA error: ") + cudaGetErrorString(status));
@@ -29,7 +31,6 @@ struct Device {
   int block_shared_bytes;  // the most that one block may ask for, less room for static arrays
 
   static Device current() {
-    constexpr int kStaticSharedBytes = 6 << 10;
     int index = 0;
     Device device{};
     check(cudaGetDevice(&index));
@@ -56,7 +57,7 @@ inline Grid thread_each(int64_t count) {
 template <class... Params>
 void launch(CudaContext& context, void (*kernel)(Params...), Grid grid,
             std::type_identity_t<Params>... args) {
-  constexpr int kSharedWithoutOptIn = 40 << 10;
+  constexpr int kSharedWithoutOptIn = (48 << 10) - kStaticSharedBytes;
   if (grid.shared_bytes > kSharedWithoutOptIn) {
     // Always the same value, or threads that launch one kernel would undo each other's setting.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

@@ -105,7 +105,7 @@ class BankedTable : PlainTable {
 #pragma unroll 1
     for (int block = 0; block < codes.m / kWarp; ++block) {
       const auto half = [&](int which) {
-        uint4 v = __ldg(vectors + 2 * block + (which ^ lane / 16));
+        uint4 v = __ldcs(vectors + 2 * block + (which ^ lane / 16));
         if (lane & 8) v = {v.z, v.w, v.x, v.y};
         return lane & 4 ? uint4{v.y, v.x, v.w, v.z} : v;
       };
@@ -142,12 +142,14 @@ class BankedTable : PlainTable {
     for (int unit = warp_id(); unit < static_cast<int>(entries_) / kRun;
          unit += blockDim.x / kWarp) {
       const int sub = unit / 8 * 8 + lane_id() / 4, first = unit % 8 * kWarp + lane_id() % 4;
-      const float* own = codebook_ + (sub * kCodes + first) * dsub_;
+      // Neighbours start in different halves of their cache lines, which are different banks.
+      const auto code = [&](int i) { return first + 4 * (i ^ (sub & 1)); };
+      const float* own = codebook_ + sub * kCodes * dsub_;
       float sums[kPerLane] = {};
       score_codewords<kWidth, kMetric>(
-          query, sub * dsub_, dsub_, [&](int i) { return own + 4 * i * dsub_; }, sums);
+          query, sub * dsub_, dsub_, [&](int i) { return own + code(i) * dsub_; }, sums);
       for (int i = 0; i < kPerLane; ++i)
-        table[(sub / kWarp * kCodes + first + 4 * i) * kWarp + sub % kWarp] = sums[i];
+        table[(sub / kWarp * kCodes + code(i)) * kWarp + sub % kWarp] = sums[i];
     }
   }
 };

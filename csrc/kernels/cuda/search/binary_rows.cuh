@@ -71,7 +71,9 @@ struct HammingScorer : Scorer {
         codes(codes),
         lanes(power_of_two(ceil_div(codes.chunks(), 2), 1, kWarp)) {}
 
-  __device__ void open() { queries.open(), codes.open(); }
+  __device__ void open() {
+    if (kAlignment == 1) queries.open(), codes.open();
+  }
 
   __device__ Grade grade(int64_t query, int, uint32_t row, int rows) const {
     int total = 0;

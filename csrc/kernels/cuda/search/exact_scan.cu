@@ -45,7 +45,8 @@ ExactScan plan_exact_scan(CudaContext& context, const Device& device, const Prob
       lists.flat() ? lists.rows / shortest : std::ceil(2 * lists.mean_rows() / shortest);
   const double parts =
       std::min(lists.nprobe * slices, lists.nprobe * lists.mean_rows() / (4.0 * k));
-  const bool splits = exact_scan_cycles(problem, costs) > kMergeCycles * problem.queries;
+  const bool splits =
+      lists.nprobe * (costs.exact_list + lists.mean_rows() * costs.exact_row) > kMergeCycles;
   const int most_parts = splits ? static_cast<int>(std::clamp<double>(parts, 1, block_budget)) : 1;
 
   ExactScan scan{problem,    list,

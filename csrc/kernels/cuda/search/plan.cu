@@ -42,7 +42,7 @@ bool fit_tile(const Device& device, BoundedPlan& plan) {
     if (rows * row_bytes > device.block_shared_bytes) continue;
     plan.tile_rows = rows;
     plan.shared_bytes = static_cast<int>(rows * row_bytes);
-    const bool paired = 2 * plan.shared_bytes <= device.block_shared_bytes;
+    const bool paired = 2 * plan.shared_bytes + kStaticSharedBytes <= device.block_shared_bytes;
     plan.threads = kWarpgroup * (paired ? 1 : 2);
     plan.blocks = device.processors * (paired ? 2 : 1);
     return true;

@@ -72,7 +72,8 @@ class Selection {
     if (count() > kept(k_) && count() + min(count(), kept(k_) + kLargestBin) > capacity())
       trim(bins_, k_, count());
     const int total = count(), found = min(total, k_);
-    Key *keys = keys_after(bins_, k_), *spare = keys + total;
+    Key* keys = keys_after(bins_, k_);
+    Key* spare = keys + max(total, 2 * kFewKeys);  // clear of what unrolled loads read ahead
     if (total <= kFewKeys) {
       sort_by_counting(keys, total, spare, [&](Key) { return int2{0, total}; });
       return {spare, found};
@@ -80,7 +81,7 @@ class Selection {
     Histogram histogram(keys, total, bins_, bins_for(k_));
     const Histogram::Cut cut = histogram.count_up_to(k_);
     const int sorted = cut.before + cut.size;
-    if (cut.largest > kLargestBin || total + sorted > capacity()) {
+    if (cut.largest > kLargestBin || spare + sorted > keys + capacity()) {
       if (total > kept(k_)) trim(bins_, k_, total);
       sort_in_place(keys, count());
       return {keys, found};
@@ -102,12 +103,17 @@ class Selection {
   // Trimming stops once this few keys are left, the best k among them.
   static constexpr int kept(int k) { return k + k / 16 + 8; }
   static constexpr int bins_for(int k) {
-    return Histogram::kFewestBins * (k <= 256 ? 1 : k <= 2048 ? 4 : 8);
+    return Histogram::kFewestBins * (k <= 256                                    ? 1
+                                     : k <= 2048 || 2 * kept(k) > kMostRoomyKeys ? 4
+                                                                                 : 8);
   }
 
-  // Room to sort, and to take several times k between trims while that is cheap.
+  // Room to sort by counting and to take several times k between trims, within what leaves the L1
+  // cache over half of the multiprocessor's memory.
+  static constexpr int kMostRoomyKeys = 11 << 10;
   static constexpr int capacity_for(int k, int threads) {
-    return 2 * kept(k) + (k <= 4096 ? std::min(4 * k, 4096) + std::max(2 * threads, 192) : 256);
+    const int roomy = 2 * kept(k) + std::min(4 * k, 4096) + std::max(2 * threads, 192);
+    return std::max(std::min(roomy, +kMostRoomyKeys), kept(k) + std::min(2 * threads, 1024));
   }
 
   __device__ int capacity() const { return capacity_for(k_, blockDim.x); }
