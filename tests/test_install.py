@@ -13,6 +13,13 @@ from manual import ROOT, python_blocks
 
 pytestmark = pytest.mark.slow
 PIP_FLAGS = ["-q", "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
+# Takes the dispatcher's CUDA route, which needs no GPU.
+CUDA_CALL = """
+import pytest, torch, torchpq
+cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+with pytest.raises(RuntimeError, match="built without CUDA.*nvcc.*rebuild"):
+    torch.ops.torchpq.argmax.default.redispatch(cuda, torch.ones(3))
+"""
 
 
 def python(*arguments, cwd, **environment):
@@ -27,7 +34,7 @@ def install_and_run(source, folder):
     assert [*site.glob("torchpq_ops-*.dist-info/licenses/LICENSE")]
     assert sorted(path.name[:8] for path in site.iterdir()) == ["torchpq", "torchpq_"]
     is_that_copy = f"import torchpq; assert torchpq.library_path().is_relative_to({str(site)!r})\n"
-    script = is_that_copy + python_blocks(ROOT / "README.md")[0]
+    script = is_that_copy + CUDA_CALL + python_blocks(ROOT / "README.md")[0]
     python("-c", script, cwd=folder, PYTHONPATH=str(site))
 
 
