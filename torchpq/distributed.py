@@ -212,6 +212,7 @@ class ShardedIndex(nn.Module):
         """This shard's candidates, and what the asking rank needs to differentiate them."""
         index, (k, needs_gradient) = self.index, call["options"].tolist()
         filters = call.get("allow"), call.get("exclude")
+        index._check_search(call["queries"], k, self._device)
         prepared, scores, rows = index._candidates(call["queries"], k, *filters)
         reply = {"scores": scores, "ids": index._ids[rows]}
         if index.refine > 0:

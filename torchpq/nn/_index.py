@@ -76,30 +76,38 @@ class Index(Storage):
         if not torch.jit.is_scripting():
             if not isinstance(queries, Tensor):
                 queries = as_tensor("queries", queries).to(stored_ids.device)
-            if k is not None and not isinstance(k, int | torch.SymInt) and not is_tracing:
+            if k is not None and not isinstance(k, (int, torch.SymInt)) and not is_tracing:
                 k = checked_int("k", k, 0)
+        count = self.k if k is None else k
+        if not is_tracing:  # a trace would warn about each size that is compared
+            self._check_search(queries, count, stored_ids.device)
+        prepared, scores, rows = self._candidates(queries, count, allow, exclude)
+        if self.refine > 0:
+            scores, rows = reranked(prepared, self._vectors, rows, count, self._metric)
+        ids = stored_ids.take(rows)
+
+        # All that can wait comes after the last launch, where a GPU's own work hides it.
+        if self.refine > 0:
+            scores = through_vectors(scores, rows, queries, self._vectors, self._metric)
+        elif is_tracing or torch.is_grad_enabled():
+            scores = self._differentiable(scores, rows, queries)
+        if not torch.jit.is_scripting():
             if is_tracing or torch.compiler.is_exporting():
                 self._note_recording(False)
             elif _is_capturing(queries):
                 self._note_recording(True)
-        count = self.k if k is None else k
-        prepared, scores, rows = self._candidates(queries, count, allow, exclude)
-        if self.refine > 0:
-            scores, rows = reranked(prepared, self._vectors, rows, count, self._metric)
-            scores = through_vectors(scores, rows, queries, self._vectors, self._metric)
-        elif is_tracing or torch.is_grad_enabled():
-            scores = self._differentiable(scores, rows, queries)
-        return scores, stored_ids.take(rows)
+        return scores, ids
+
+    def _check_search(self, queries: Tensor, k: int, device: torch.device) -> None:
+        self._check_input("queries", list(queries.shape), queries.dtype)
+        check_device("queries", queries, device)
+        if k < 0:
+            raise ValueError(f"k must be at least 0, got {k}")
 
     def _candidates(
         self, queries: Tensor, k: int, allow: Tensor | None, exclude: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The prepared queries, and the scores and rows that are best by their codes."""
-        if not torch.jit.is_tracing():  # a trace would warn about each size that is compared
-            self._check_input("queries", list(queries.shape), queries.dtype)
-            check_device("queries", queries, self._ids.device)
-            if k < 0:
-                raise ValueError(f"k must be at least 0, got {k}")
         prepared = self._prepared(queries)
         mask = None if allow is None else self._allowed_rows(allow)
         wanted = k * self.refine if self.refine > 0 else k
