@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -126,13 +127,30 @@ def chunk_rows(width: int, device: torch.device) -> int:
     return max(1, elements // max(1, width))
 
 
+@cache
+def _upload_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same one, since the allocator keeps freed memory apart for each stream."""
+    return torch.cuda.Stream(device)
+
+
+def _uploaded(rows: Tensor, device: torch.device) -> Tensor:
+    """``rows.to(device)``, while the GPU goes on with the work that it has been given."""
+    with torch.cuda.stream(_upload_stream(device)):
+        copy = rows.to(device)  # complete on return
+    copy.record_stream(torch.cuda.current_stream(device))
+    return copy
+
+
 def chunks(
     x: Array, device: torch.device, label: str, progress: bool | None
 ) -> Iterator[tuple[int, Tensor]]:
     """The first row and the rows of each piece of ``x [N, D]``, on ``device``. At least one."""
     step = chunk_rows(x.shape[1], device)
     for start in tracked(range(0, max(1, len(x)), step), label, progress):
-        yield start, as_tensor("x", x[start : start + step]).detach().to(device)
+        rows = as_tensor("x", x[start : start + step]).detach()
+        # The first copy waits for the current stream, which may still be writing x.
+        overlaps = start > 0 and rows.is_cpu and device.type == "cuda"
+        yield start, _uploaded(rows, device) if overlaps else rows.to(device)
 
 
 def checked_weights(weights: Any, shapes: list[tuple[int, ...]], device: torch.device) -> Tensor:

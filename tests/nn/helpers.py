@@ -24,7 +24,8 @@ MAKERS = {
     "flat-ip-rotate": lambda: PQIndex(DIM, 3, 5, metric="ip", rotate=True),
     "flat-cosine-refine": lambda: PQIndex(DIM, 4, 4, metric="cosine", refine=3),
     "ivf": lambda: IVFPQIndex(DIM, 8, 4, 4, nprobe=3),
-    "ivf-ip": lambda: IVFPQIndex(DIM, 8, 6, 3, metric="ip", nprobe=3),
+    # Only among many lists is the reserve large enough for one to move there.
+    "ivf-ip": lambda: IVFPQIndex(DIM, 64, 6, 3, metric="ip", nprobe=20),
     "ivf-cosine-rotate": lambda: IVFPQIndex(DIM, 8, 4, 4, metric="cosine", nprobe=3, rotate=True),
     "ivf-rotate-refine": lambda: IVFPQIndex(DIM, 8, 4, 4, nprobe=3, rotate=True, refine=3),
     "hamming": lambda: HammingIndex(DIM),
@@ -56,7 +57,8 @@ def filled(kind, device="cpu"):
     """300 vectors under ids 0, 3, 6, ..., added in pieces so that lists have moved."""
     index = fitted(kind, device)
     x, ids = vectors(300, 1), torch.arange(300) * 3
-    for rows in torch.arange(300).split([200, 40, 30, 30]):
+    x[-7:] = x[0] + x[-7:] / 100  # overflows one list
+    for rows in torch.arange(300).split([60, 30, 203, 7]):
         index.add(x[rows], ids[rows])
     return index
 

@@ -72,7 +72,6 @@ def remove_then_add(index):
 CHANGES = {
     "two in one": remove_then_add,
     "add a few": lambda index: index.add(vectors(3, 5)),
-    "overflow a list": lambda index: index.add(vectors(1, 5).expand(25, -1)),
     "replace and grow": lambda index: index.add(vectors(400, 5), torch.arange(400), True),
     "remove": lambda index: index.remove(torch.arange(100)),
     "reset": lambda index: index.reset(),
@@ -86,6 +85,14 @@ def test_a_change_interrupted_at_any_op_is_undone(kind, change):
     assert_all_or_nothing(index, CHANGES[change])
     CHANGES[change](undisturbed)
     assert_same(index.state_dict(), undisturbed.state_dict())
+
+
+def test_an_interrupted_move_to_the_reserve_is_undone():
+    index = fitted("ivf-ip")
+    index.add(vectors(1000, 1))
+    assert_all_or_nothing(index, lambda index: index.add(vectors(1, 5).expand(20, -1)))
+    assert index._list_starts.diff().min() < 0, "no list has moved to the reserve"
+    assert_searches_right(index, vectors(3, 5), 30)
 
 
 @pytest.mark.parametrize("kind", ["ivf", "hamming-rotate-refine"])
@@ -121,11 +128,11 @@ def test_running_out_of_gpu_memory_in_add_changes_nothing():
 @pytest.mark.parametrize("value", [math.nan, -math.inf, 1e300])
 def test_a_row_that_is_not_finite_is_named_and_loses_nothing(kind, value, device, monkeypatch):
     monkeypatch.setattr(_inputs, "chunk_rows", lambda *_: 16)
-    index, x = filled(kind, device), vectors(50, 5).double()
+    index, x = filled(kind, device), vectors(70, 5).double()
     before = index.state_dict()
     x[37, 2] = x[45, 0] = value
     with pytest.raises(ValueError, match="row 37 of x is not finite"):
-        index.add(x, torch.arange(50), replace=True)
+        index.add(x, torch.arange(70), replace=True)
     with pytest.raises(ValueError, match="row 37 of x is not finite"):
         fitted(kind, device).fit(x)
     assert_same(index.state_dict(), before)

@@ -91,14 +91,10 @@ def test_copies_keep_everything_and_share_nothing(kind, device):
 
 
 def test_ties_across_lists_fall_the_same_way_after_a_load(device):
-    index = fitted("ivf-ip", device)
-    index.add(vectors(2000, 1))
-    while index._list_starts.diff().min() >= 0:  # until a list has moved to the reserve
-        index.add(
-            index.centroids[(index._list_ends - index._list_starts)[:7].argmin()].repeat(9, 1)
-        )
-    index.nprobe, zero = 8, torch.zeros(DIM, device=device)
-    assert_same(from_state_dict(index.state_dict())(zero, 3000), index(zero, 3000))
+    index, zero = filled("ivf-ip", device), torch.zeros(DIM, device=device)
+    assert index._list_starts.diff().min() < 0, "no list has moved to the reserve"
+    index.nprobe = index.nlist
+    assert_same(from_state_dict(index.state_dict())(zero, 300), index(zero, 300))
 
 
 def test_k_and_nprobe_come_from_the_state():

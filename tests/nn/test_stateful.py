@@ -92,7 +92,7 @@ class Life(RuleBasedStateMachine):
         assert rows_by_id(self.index) == self.model
 
 
-@pytest.mark.parametrize("kind", ["flat", "ivf", "ivf-rotate-refine", "hamming"])
+@pytest.mark.parametrize("kind", ["flat", "ivf-ip", "ivf-rotate-refine", "hamming"])
 def test_an_index_behaves_like_a_dictionary(kind, device):
     quick = settings(
         max_examples=25 if device == "cpu" else 5,

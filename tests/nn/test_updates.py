@@ -20,6 +20,7 @@ from nn.helpers import (
     vectors,
 )
 from torchpq import _inputs
+from torchpq.nn import HammingIndex
 
 
 def held_bytes(index):
@@ -129,6 +130,34 @@ def test_arrays_as_users_bring_them(kind, device, tmp_path, monkeypatch, recwarn
     for rows in (np.load(tmp_path / "x.npy", mmap_mode="r"), x.astype(">f8"), backwards):
         assert_same(state_from(rows), expected)
     assert not recwarn
+
+
+@pytest.mark.parametrize("code_bytes", [1, 3, 6, 12, 32])
+def test_a_new_layout_keeps_rows_of_any_width(code_bytes, device):
+    index = HammingIndex(8 * code_bytes).to(device)
+    codes = torch.randint(256, (300, code_bytes), dtype=torch.uint8)
+    for part in codes.split(100):
+        index.add(part)
+    assert_same(index.state_dict()["codes"], codes)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("pinned", [False, True])
+def test_uploads_do_not_overtake_a_busy_gpu(pinned, monkeypatch):
+    index, expected, x = fitted("ivf", "cuda"), fitted("ivf", "cuda"), vectors(1000, 1, "cuda")
+    expected.add(x)
+    host = torch.zeros(x.shape, pin_memory=pinned)
+    monkeypatch.setattr(_inputs, "chunk_rows", lambda *_: 100)
+
+    def late(chunk):
+        torch.cuda._sleep(10**7)
+        return chunk.clone()
+
+    late(x)
+    host.copy_(x, non_blocking=True)
+    assert_same(torch.cat([late(c) for _, c in _inputs.chunks(host, x.device, "", False)]), x)
+    index.add(host)
+    assert_same(index.state_dict(), expected.state_dict())
 
 
 def test_fit_samples_from_all_of_a_sorted_stream(device, monkeypatch):

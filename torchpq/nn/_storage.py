@@ -9,6 +9,7 @@ Rows outside the lists have id -1. The last row is always such a row, so the row
 search slot can index any column. A flat index is one list that starts at row 0.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -18,7 +19,6 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor
 
-from torchpq._inputs import chunk_rows
 from torchpq.nn._format import StateError, StateReader, scalar
 from torchpq.nn._lists import is_among, list_sizes, lists_of, may_be_among, packed_starts, span_rows
 from torchpq.nn._module import Module
@@ -30,13 +30,28 @@ _undo_logs: WeakKeyDictionary["Storage", tuple[list[Any], list[Tensor]]] = WeakK
 
 
 def _with_room(sizes: Tensor) -> Tensor:
-    """An eighth here and an eighth in reserve keep the whole within 1.3 times its contents."""
-    return sizes + sizes // 8 + 4
+    """A fifth here and an eighteenth in reserve keep the whole within 1.27 times its contents.
+
+    Lists mostly grow together and fill up at once, which the reserve cannot absorb.
+    """
+    return sizes + sizes // 5 + 4
 
 
 def _blank(column: Tensor, rows: int, device: torch.device) -> Tensor:
     shape = [rows] + list(column.shape[1:])  # noqa: RUF005  (TorchScript has no unpacking)
     return torch.full(shape, -1 if column.dim() == 1 else 0, dtype=column.dtype, device=device)
+
+
+def _gathered(column: Tensor, rows: Tensor) -> Tensor:
+    """``column[rows]``, for very many rows. Given one index, CUDA spends a thread block on each
+    row, however short; given two it spends a thread on each element, so those are made wide."""
+    if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript must see this test alone)
+        if column.dim() == 2:
+            width = math.gcd(8, column.stride(0) * column.itemsize)
+            words = column.view(getattr(torch, f"int{8 * width}"))
+            places = torch.arange(words.size(1), device=rows.device)
+            return words[rows[:, None], places].view(column.dtype)
+    return column[rows]
 
 
 class _GrowingBuffer:
@@ -238,15 +253,13 @@ class Storage(Module):
     def _lay_out(self, room: Tensor, total_room: int) -> None:
         """Copies every list into new columns, in order and with ``room`` rows each."""
         sizes, starts = self._list_ends - self._list_starts, packed_starts(room)
-        reserve = total_room // 8 if room.numel() > 1 else 0
-        columns = [_blank(c, total_room + reserve + 1, c.device) for c in self._columns()]
-        sources = span_rows(self._list_starts, sizes, self.ntotal)
-        targets = span_rows(starts, sizes, self.ntotal)
-        step = chunk_rows(self._codes.size(1) + self._vectors.size(1), room.device)
-        for first in range(0, self.ntotal, step):
-            for place, values in enumerate(self._read(sources[first : first + step])):
-                columns[place].index_copy_(0, targets[first : first + step], values)
-        self._set_columns(columns)
+        reserve = total_room // 18 if room.numel() > 1 else 0
+        sources = room.new_full([total_room + reserve + 1], -1).index_copy_(
+            0,
+            span_rows(starts, sizes, self.ntotal),
+            span_rows(self._list_starts, sizes, self.ntotal),
+        )
+        self._set_columns([_gathered(column, sources) for column in self._columns()])
         self._list_starts, self._list_ends = starts, starts + sizes
         self._list_limits, self._reserve = starts + room, total_room
 
