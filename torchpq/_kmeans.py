@@ -18,7 +18,7 @@ from torchpq._inputs import (
     checked_int,
     checked_weights,
     chunk_rows,
-    first_bad_row,
+    finite_floats,
 )
 from torchpq._progress import tracked
 
@@ -143,9 +143,7 @@ def kmeans(
         centroids = x.new_empty((*batch, k, width), dtype=torch.float32)
         return centroids, x.new_empty((*batch, count), dtype=torch.int64)
 
-    rows = x.reshape(problems, count, width).transpose(0, 1).flatten(1)
-    if (bad := first_bad_row(rows)) >= 0:
-        raise ValueError(f"row {bad} of x is not finite in float32; drop or repair such rows")
+    rows = finite_floats(x.reshape(problems, count, width).transpose(0, 1).flatten(1), 0)
     if weights is not None:
         weights = checked_weights(weights, [(*batch, count), (count,)], x.device)
         weights = weights.reshape(-1, count).T

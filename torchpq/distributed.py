@@ -12,10 +12,10 @@ from torchpq._exchange import Message, exchange
 from torchpq._inputs import Array, as_array, as_ids, as_tensor, checked_int
 from torchpq._kmeans import seeded
 from torchpq.nn import HammingIndex, IVFPQIndex, PQIndex, _fitting
-from torchpq.nn._gradients import attached, decoded
+from torchpq.nn._gradients import attached, decoded, is_tracked
 from torchpq.nn._index import Index
 from torchpq.nn._lists import lists_of
-from torchpq.nn._ranking import row_scores
+from torchpq.nn._ranking import best_first, row_scores
 
 __all__ = ["ShardedIndex", "exclude_index_buffers"]
 
@@ -28,19 +28,11 @@ def _of_the_shard(name: str) -> property:
 
 def _best(found: Message, count: int, metric: str) -> Message:
     """The ``count`` best-scoring slots of tensors ``[..., slots]`` or ``[..., slots, D]``."""
-    scores, ids = found["scores"], found["ids"]
-    is_empty = (ids < 0) | scores.isnan()
-    sign = -1 if scores.is_floating_point() and metric != "l2" else 1
-    if scores.is_floating_point():
-        scores = scores.masked_fill(is_empty, sign * math.inf)
-    found = found | {"scores": scores, "ids": ids.masked_fill(is_empty, -1)}
-    # NaN sorts last, behind even a real row that scores infinity.
-    keys = (sign * scores.double()).masked_fill(is_empty, math.nan)
-    order, slots = keys.argsort(stable=True)[..., :count], ids.dim() - 1
+    scores, ids, order = best_first(found["scores"], found["ids"], count, metric)
     return {
-        name: x.take_along_dim(order if x.dim() == ids.dim() else order[..., None], slots)
+        name: x.take_along_dim(order if x.dim() == ids.dim() else order[..., None], ids.dim() - 1)
         for name, x in found.items()
-    }
+    } | {"scores": scores, "ids": ids}
 
 
 class ShardedIndex(nn.Module):
@@ -81,10 +73,7 @@ class ShardedIndex(nn.Module):
 
         self._check_settings()
         counts = self._from_each_rank(lambda: len(rows()))
-        wanted = max(
-            _fitting.ROWS_PER_CENTROID * getattr(index, "nlist", 0),
-            _fitting.codebook_rows(2 ** getattr(index, "bits", 8)),
-        )
+        wanted = _fitting.sample_rows(getattr(index, "nlist", 0), 2 ** getattr(index, "bits", 8))
 
         def send_sample() -> list[Message]:
             share = math.ceil(wanted * counts[rank] / max(1, sum(counts)))
@@ -120,20 +109,13 @@ class ShardedIndex(nn.Module):
         calls = self._exchange(announce)
         counts, largest_ids = torch.stack([call["sizes"] for call in calls]).T.tolist()
         given = torch.cat([index._ids[:0], *(call["ids"] for call in calls if "ids" in call)])
-        ordered = given.sort().values
-        if (repeats := ordered[1:][ordered.diff() == 0]).numel() > 0:
-            raise ValueError(f"ids must be distinct over all ranks, but {int(repeats[0])} repeats")
         before = sum(counts[other] for other in range(rank) if "ids" not in calls[other])
-        first = max(largest_ids + ordered[-1:].tolist()) + 1 + before
+        first = max(largest_ids + ([int(given.max())] if len(given) else [])) + 1 + before
         stored: list[Tensor] = []
 
         def store() -> Message:
-            if replace:
-                index.remove(given)
-            elif (present := given[index._rows_of(given) >= 0]).numel() > 0:
-                raise ValueError(
-                    f"id {int(present[0])} is already in the index; pass replace=True to update it"
-                )
+            # Every rank's ids are held against this shard, which gives up those that they replace.
+            index._delete(index._claim(given, [len(given)], replace)[1])
             stored.append(index.add(x, first + torch.arange(counts[rank]) if ids is None else ids))
             return {}
 
@@ -183,14 +165,9 @@ class ShardedIndex(nn.Module):
         """What one index of all the vectors gives for this rank's queries, up to ties."""
         index = self.index
         count = index.k if k is None else k
-        # The tensors that a score depends on.
-        if index.refine > 0:
-            sources = [queries]
-        else:
-            sources = [] if isinstance(index, HammingIndex) else [queries, index.codebook]
-        needs_gradient = torch.is_grad_enabled() and any(
-            getattr(x, "requires_grad", False) for x in sources
-        )
+        is_float = index.refine > 0 or not isinstance(index, HammingIndex)
+        sources = [queries] if index.refine > 0 else [queries, *index.parameters()]
+        needs_gradient = is_float and is_tracked([x for x in sources if isinstance(x, Tensor)])
 
         def ask() -> Message:
             given = {"queries": queries, "allow": allow, "exclude": exclude}

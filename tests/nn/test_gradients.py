@@ -136,6 +136,16 @@ def test_function_transforms(kind, device):
     torch.testing.assert_close(each, gradients(index, queries, torch.ones(4, 10).to(queries))[1])
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("kind", ["flat", "ivf-cosine-rotate", "flat-cosine-refine"])
+def test_forward_mode_agrees_with_backward(kind, device):
+    index, queries = filled(kind, device), vectors(4, 2, device)
+    expected = gradients(filled(kind, device), queries, torch.ones(4, 10, device=device))[1]
+    with torch.no_grad():  # which forward mode ignores
+        forward = torch.func.jacfwd(lambda x: index(x)[0].sum())(queries)
+    torch.testing.assert_close(forward, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_reconstruct_is_differentiable_in_the_codebook(device):
     index = four_corners(device).requires_grad_(True)
     index.reconstruct([1, 3, -1]).sum().backward()

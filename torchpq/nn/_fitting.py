@@ -33,6 +33,11 @@ def codebook_rows(codewords: int) -> int:
     return ROWS_PER_CENTROID * max(codewords, 256)
 
 
+def sample_rows(nlist: int, codewords: int) -> int:
+    """The rows that are enough for both the centroids and the codebook of an index."""
+    return max(ROWS_PER_CENTROID * nlist, codebook_rows(codewords))
+
+
 def choose(total: int, count: int, rng: np.random.Generator) -> Tensor:
     """At most ``count`` of ``total`` rows, ascending."""
     if total <= count:

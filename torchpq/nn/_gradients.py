@@ -8,10 +8,22 @@ choice to do nothing.
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from torchpq._kmeans import looked_up
 from torchpq.nn._geometry import differentiable_unit, pair_scores, rotated
 from torchpq.nn._lists import lists_of
+
+
+def is_tracked(tensors: list[Tensor]) -> bool:
+    """Whether what is computed from ``tensors`` may be differentiated, backward or forward."""
+    # No tensor says that it has a tangent, and unpack_dual does not work under vmap.
+    if not torch.jit.is_scripting() and forward_ad._current_level >= 0:
+        return True
+    for tensor in tensors:
+        if tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def decoded(codes: Tensor, codebook: Tensor, bits: int) -> Tensor:
@@ -44,7 +56,7 @@ def through_vectors(
     scores: Tensor, rows: Tensor, queries: Tensor, vectors: Tensor, metric: str
 ) -> Tensor:
     """Refined ``scores``, differentiable in the queries."""
-    if not (torch.is_grad_enabled() and queries.requires_grad):
+    if not is_tracked([queries]):
         return scores.detach()
     # A compiler may put indexing off until backward, when the rows have changed, but not this.
     winners = torch.nn.functional.embedding(rows.clamp_min(0), vectors)
@@ -66,7 +78,7 @@ def through_codes(
     list_ends: Tensor,
 ) -> Tensor:
     """Quantized ``scores``, differentiable in the queries and the codebook."""
-    if not (torch.is_grad_enabled() and (queries.requires_grad or codebook.requires_grad)):
+    if not is_tracked([queries, codebook]):
         return scores.detach()
     if centroids is not None:
         centroids = centroids[lists_of(rows, list_starts, list_ends)]

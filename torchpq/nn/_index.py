@@ -89,7 +89,7 @@ class Index(Storage):
         # All that can wait comes after the last launch, where a GPU's own work hides it.
         if self.refine > 0:
             scores = through_vectors(scores, rows, queries, self._vectors, self._metric)
-        elif is_tracing or torch.is_grad_enabled():
+        else:
             scores = self._differentiable(scores, rows, queries)
         if not torch.jit.is_scripting():
             if is_tracing or torch.compiler.is_exporting():

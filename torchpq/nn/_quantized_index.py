@@ -10,7 +10,7 @@ from torchpq._kmeans import seeded
 from torchpq.nn import _fitting
 from torchpq.nn._format import StateError, StateReader
 from torchpq.nn._geometry import rotated, unit, unrotated
-from torchpq.nn._gradients import decoded, through_codes
+from torchpq.nn._gradients import decoded, is_tracked, through_codes
 from torchpq.nn._index import Index
 from torchpq.nn._lists import lists_of
 from torchpq.nn._module import checked_codebook_shape
@@ -64,14 +64,12 @@ class QuantizedIndex(Index):
         nlist = 0 if self.centroids is None else len(self.centroids)
         purpose = f"for nlist={nlist}" if nlist > codewords else f"for bits={self.bits}"
         rows = _fitting.training_rows(x, self.dim, max(nlist, codewords), purpose)
-        for_centroids = _fitting.ROWS_PER_CENTROID * nlist
-        for_codebook = _fitting.codebook_rows(codewords)
-        chosen = _fitting.choose(len(rows), max(for_centroids, for_codebook), rng)
+        chosen = _fitting.choose(len(rows), _fitting.sample_rows(nlist, codewords), rng)
         sample = self._prepared(_fitting.read_sample(rows, chosen, device, progress))
 
-        residuals, centroids = _fitting.subset(sample, for_codebook, rng), None
+        residuals, centroids = _fitting.subset(sample, _fitting.codebook_rows(codewords), rng), None
         if nlist:
-            coarse = _fitting.subset(sample, for_centroids, rng)
+            coarse = _fitting.subset(sample, _fitting.ROWS_PER_CENTROID * nlist, rng)
             centroids = _fitting.learn_centroids(coarse, nlist, self.metric, rng, progress)
             residuals = _nearest(residuals, centroids)[1]
         codebook, rotation = _fitting.learn_codebook(
@@ -125,7 +123,7 @@ class QuantizedIndex(Index):
 
     def _differentiable(self, scores: Tensor, rows: Tensor, queries: Tensor) -> Tensor:
         codebook = self.codebook
-        if not (queries.requires_grad or codebook.requires_grad or torch.jit.is_tracing()):
+        if not (is_tracked([queries, codebook]) or torch.jit.is_tracing()):
             return scores
         return through_codes(
             scores,

@@ -1,4 +1,4 @@
-"""What happens to search results after the kernel: exclusion and exact rescoring."""
+"""What happens to search results after the kernel: exclusion, exact rescoring and ordering."""
 
 import torch
 from torch import Tensor
@@ -50,13 +50,20 @@ def row_scores(queries: Tensor, vectors: Tensor, rows: Tensor, metric: str) -> T
     return torch.cat(parts).view(rows.shape)
 
 
+def best_first(scores: Tensor, rows: Tensor, k: int, metric: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The best ``k`` slots by the search ops' rules, and where each was. Ties keep their order."""
+    is_empty, keys = (rows < 0) | scores.isnan(), scores
+    if scores.is_floating_point():  # NaN sorts last, behind even a real row that scores infinity
+        keys = (scores if metric == "l2" else -scores).masked_fill(is_empty, float("nan"))
+    order = keys.argsort(dim=-1, stable=True)[..., :k]
+    scores, rows = _taken(scores, rows, order, is_empty, metric)
+    return scores, rows, order
+
+
 def reranked(
     queries: Tensor, vectors: Tensor, rows: Tensor, k: int, metric: str
 ) -> tuple[Tensor, Tensor]:
-    """The best ``k`` of the candidate ``rows`` by ``vectors``, by the search ops' rules."""
+    """The best ``k`` of the candidate ``rows`` by ``vectors``."""
     rows = rows.sort().values  # ties go to the lowest row
     scores = row_scores(queries.detach(), vectors, rows.clamp_min(0), metric)
-    is_empty = (rows < 0) | scores.isnan()
-    # NaN sorts last, behind even a real row that scores infinity.
-    keys = (scores if metric == "l2" else -scores).masked_fill(is_empty, float("nan"))
-    return _taken(scores, rows, keys.argsort(dim=-1, stable=True)[..., :k], is_empty, metric)
+    return best_first(scores, rows, k, metric)[:2]
