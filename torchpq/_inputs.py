@@ -93,9 +93,9 @@ def check_width(name: str, shape: list[int], width: int) -> None:
 
 
 def check_device(name: str, x: Tensor, device: torch.device) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor; convert it with torch.as_tensor")
     if x.device != device:
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} must be a tensor; convert it with torch.as_tensor")
         raise ValueError(
             f"{name} must be on {device} like the module, got {x.device}; move one with .to()"
         )

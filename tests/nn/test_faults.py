@@ -1,3 +1,4 @@
+import copy
 import gc
 import itertools
 import math
@@ -109,15 +110,17 @@ def test_an_interrupted_load_is_undone():
 
 
 @pytest.mark.cuda
-def test_running_out_of_gpu_memory_in_add_changes_nothing():
-    index, x = filled("ivf-rotate-refine", "cuda"), vectors(1, 5).expand(20_000_000, -1)
-    before = index.state_dict()
+@pytest.mark.parametrize("method", ["add", "fit"])
+def test_running_out_of_gpu_memory_changes_nothing(method):
+    index = (filled if method == "add" else fitted)("ivf-rotate-refine", "cuda")
+    x = vectors(1, 5).expand(20_000_000, -1)
+    before = copy.deepcopy(index.state_dict())
     torch.cuda.empty_cache()
     limit = torch.cuda.memory_reserved() + 2**26
     torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
     try:
         with pytest.raises(RuntimeError, match="out of memory"):
-            index.add(x)
+            getattr(index, method)(x)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert_same(index.state_dict(), before)
@@ -202,7 +205,12 @@ class ScaledEmbedding(nn.Embedding):
         (lambda ix, x: ix.add([x[:1], x[1:]]), "x must.*join batches with torch.cat"),
         (lambda ix, x: ix.remove({3, 6}), r"got set; gather.*list\(\)"),
         (lambda ix, x: from_state_dict("index.pt"), "got str.*torch.load"),
+        (lambda ix, x: from_state_dict({0: 1, "best": ix.state_dict()}), r"pass state\['best'\]"),
         (lambda ix, x: module_and_input("shortlist")[0](x.numpy()), "must be a tensor"),
+        (lambda ix, x: module_and_input("shortlist")[0](x.tolist()), "must be a tensor"),
+        (lambda ix, x: module_and_input("embedding")[0]([1, 2]), "must be a tensor; convert"),
+        (lambda ix, x: module_and_input("embedding")[0](x.to("meta")), "must be on cpu.*move"),
+        (lambda ix, x: ProductQuantizer(DIM, 4).decode(x[:, :4].long().numpy()), "pack_codes"),
         (lambda ix, x: ProductQuantizer(DIM, 4).decode(x[:, :4].long()), "pack_codes"),
         (lambda ix, x: PQEmbedding.from_embedding(ScaledEmbedding(9, 4), 2), "own forward"),
         (lambda ix, x: ShortlistLinear.from_linear(weight_norm(nn.Linear(4, 9))), "is computed"),

@@ -161,6 +161,7 @@ def changed(name, change):
         (changed("ids", lambda t: t - 1), "ids must be distinct, and from 0"),
         (changed("largest_id", lambda t: t - 1), "largest_id, which is 896"),
         (changed("codebook", lambda t: t[:, 1:]), "codebook must be"),
+        (changed("codebook", lambda t: t.cpu().numpy()), "codebook must be a tensor, got ndarray"),
         (changed("centroids", lambda t: t.half()), "centroids must be torch.float32"),
         (changed("format_version", lambda t: t + 1), "format_version is 2, newer.*upgrade"),
         (changed("k", lambda t: -t), "k must be at least 0"),

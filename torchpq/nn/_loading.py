@@ -1,6 +1,7 @@
 """Builds a module from its state dict alone."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,17 @@ _KINDS: dict[str, type[Module]] = {
 }
 
 
+def _where_to_look(state: Mapping[Any, Any]) -> str:
+    """A hint for the state of a whole model, and for a checkpoint that holds a state."""
+    keys = [key for key in map(str, state) if key.endswith("format_version")]
+    if prefixes := [key.removesuffix("format_version") for key in keys]:
+        return f"; pass one of {prefixes} as prefix"
+    for key, value in state.items():
+        if isinstance(value, Mapping) and _where_to_look(value):
+            return f"; pass state[{key!r}]"
+    return ""
+
+
 def from_state_dict(state: Mapping[str, Tensor], prefix: str = "") -> torch.nn.Module:
     """The module that ``state`` was taken from, on the device of its tensors.
 
@@ -31,9 +43,8 @@ def from_state_dict(state: Mapping[str, Tensor], prefix: str = "") -> torch.nn.M
             "torch.load(path, weights_only=True)"
         )
     if prefix + "format_version" not in state:
-        found = [key.removesuffix("format_version") for key in state if "format_version" in key]
-        hint = f"; pass one of {found} as prefix" if found else ""
-        raise StateError(f"this is no torchpq state: {prefix}format_version is missing{hint}")
+        missing = f"this is no torchpq state: {prefix}format_version is missing"
+        raise StateError(missing + _where_to_look(state))
     reader = StateReader(state, prefix)
     if (name := reader.kind()) not in _KINDS:
         raise StateError(f"this torchpq has no module of the state's kind, {name!r}")
@@ -42,7 +53,8 @@ def from_state_dict(state: Mapping[str, Tensor], prefix: str = "") -> torch.nn.M
         kind = _KINDS[name]
         module = kind(**{setting: reader.setting(setting) for setting in kind._setting_names()})
     own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-    for key in module._learned().keys() & own.keys():
-        own[key] = own[key].detach().clone(memory_format=torch.contiguous_format)
+    for key in module._learned():
+        if isinstance(own.get(key), Tensor):  # anything else is refused by name below
+            own[key] = own[key].detach().clone(memory_format=torch.contiguous_format)
     module.load_state_dict(own, assign=True)
     return module

@@ -74,15 +74,19 @@ class ProductQuantizer(Module):
     @torch.jit.export
     def decode(self, codes: Tensor) -> Tensor:
         """The vectors ``[..., dim]`` that ``codes`` stand for, differentiable in the codebook."""
-        if isinstance(codes, Tensor) and codes.dtype != torch.uint8:
+        codes, codebook = self._as_tensor("codes", codes), self.codebook
+        if codes.dtype != torch.uint8:
             raise TypeError("codes must be uint8, from encode or torchpq.pack_codes(indices, bits)")
-        codebook = self.codebook
         codes = self._checked("codes", codes, (self.m * self.bits + 7) // 8)
         return unrotated(decoded(codes, codebook, self.bits), self.rotation).to(codebook.dtype)
 
-    def _checked(self, name: str, x: Tensor, width: int) -> Tensor:
+    def _as_tensor(self, name: str, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting() and not isinstance(x, Tensor):
-            x = as_tensor(name, x).to(self.codebook.device)
+            return as_tensor(name, x).to(self.codebook.device)
+        return x
+
+    def _checked(self, name: str, x: Tensor, width: int) -> Tensor:
+        x = self._as_tensor(name, x)
         if torch.jit.is_tracing():  # a trace would warn about each value that is compared
             return x
         check_width(name, list(x.shape), width)

@@ -117,8 +117,8 @@ class ShortlistLinear(Module):
         if not self._fitted:
             raise RuntimeError("this layer is not hashed; use from_linear or load a state dict")
         if not torch.jit.is_tracing():  # a trace would warn about each size that is compared
-            check_width("the input", list(h.shape), self.in_features)
             check_device("the input", h, self.codes.device)
+            check_width("the input", list(h.shape), self.in_features)
         projected = nn.functional.linear(h.detach().float(), self.projection, self.offset)
         _, ids = torch.ops.torchpq.hamming_topk(
             torch.ops.torchpq.lsh_encode(projected),
