@@ -27,3 +27,9 @@ def test_kv_cache():
     perplexities = run("kv_cache", "--model distilbert/distilgpt2 --window 128 --windows 4")
     assert perplexities[4] == pytest.approx(perplexities[32], rel=0.1)
     assert perplexities[4] < perplexities[1]
+
+
+def test_shortlist():
+    result = run("shortlist", "--model distilbert/distilgpt2 --tokens 256")
+    assert result["agreement"] > 0.97
+    assert result["shortlist_text"] == result["dense_text"]

@@ -172,6 +172,23 @@ def test_threads_search_one_index(kind, device):
         assert_same(list(pool.map(index, batches)), [index(batch) for batch in batches])
 
 
+@pytest.mark.cuda
+@main_kinds
+def test_threads_search_one_index_on_their_own_streams(kind):
+    index, batches = filled(kind, "cuda"), vectors(1600, 2, "cuda").split(50)
+    expected, streams = [index(batch) for batch in batches], [torch.cuda.Stream() for _ in range(4)]
+    torch.cuda.synchronize()
+
+    def search(stream):
+        with torch.cuda.stream(stream):
+            return [index(batch) for batch in batches]
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(search, streams))
+    torch.cuda.synchronize()
+    assert_same(results, [expected] * 4)
+
+
 class Neighbours(torch.utils.data.Dataset):
     def __init__(self, index, queries):
         self.index, self.queries = index, queries

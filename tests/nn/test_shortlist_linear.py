@@ -82,12 +82,3 @@ def test_degenerate_weights():
     linear.weight[1, 1] = math.nan
     with pytest.raises(ValueError, match="must be finite"):
         ShortlistLinear.from_linear(linear)
-
-
-@pytest.mark.slow
-def test_the_example():
-    from examples import shortlist
-
-    result = shortlist.main(["--model", "distilbert/distilgpt2", "--tokens", "256"])
-    assert result["agreement"] > 0.97
-    assert result["shortlist_text"] == result["dense_text"]

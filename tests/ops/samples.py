@@ -14,6 +14,7 @@ OPS = [
     "pq_search", "ivfpq_search", "l2norm", "argmax", "lsh_encode", "hamming_topk", "_assign",
     "_centroid_means",
 ]  # fmt: skip
+PUBLIC_OPS = [op for op in OPS if not op.startswith("_")]
 every_op = pytest.mark.parametrize("op", OPS)
 every_size = pytest.mark.parametrize("size", SIZES)
 

@@ -115,7 +115,11 @@ def test_one_huge_list(queries, corners):
     starts, ends = (lists > 500) * 20_000, (lists >= 500) * 20_000
     centroids, codes = corners.query.new_zeros(1024, 2), corners.codes[:1].repeat(20_000, 1)
     asked = corners.query.expand(queries, 2), lists.expand(queries, -1)
+    if codes.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
     _, rows = ops.ivfpq_search(*asked, centroids, corners.codebook, codes, starts, ends, 100)
+    if codes.is_cuda:  # 64 queries by all probes by the longest list would take 5 GB
+        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 2**30
     assert_within(rows, lists[:100].expand(queries, -1))
 
 

@@ -130,6 +130,17 @@ def test_codec(draw, device):
     table, wanted = (by.adc_table(x, codebook, metric) for by in (ops, reference))
     sizes = wanted if metric == "l2" else reference.adc_table(x.abs(), codebook.abs(), "ip")
     assert_within(table, wanted, rounding_slack(sizes, dsub, False))
+
+
+@drawn(30)
+def test_adc_scan(draw, device):
+    m, bits = draw(st.integers(1, 20)), draw(st.integers(1, 10))
+    heads = st.sampled_from([(), (1,), (3,), (2, 1), (2, 3)])
+    table = floats(
+        draw, device, *draw(heads), draw(st.integers(0, 9)), m, 2**bits, dtypes=FLOATS[:2]
+    )
+    codes = random_bytes(*draw(heads), draw(st.integers(0, 300)), math.ceil(m * bits / 8))
+    codes = draw(layouts)(codes.to(device))
     slack = rounding_slack(reference.adc_scan(table.abs(), codes), m, False)
     assert_within(ops.adc_scan(table, codes), reference.adc_scan(table, codes), slack)
 

@@ -11,9 +11,7 @@ import reference
 import torchpq
 from ops.checks import FLOATS, assert_within
 from ops.inputs import shifted, strided
-from ops.samples import OPS, call, changed, every_op, every_size, sample, tensors_in
-
-PUBLIC_OPS = [op for op in OPS if not op.startswith("_")]
+from ops.samples import OPS, PUBLIC_OPS, call, changed, every_op, every_size, sample, tensors_in
 
 
 def assert_as_reference(op, arguments):

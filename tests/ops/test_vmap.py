@@ -1,8 +1,11 @@
+"""torch.vmap of each op is a loop over it."""
+
 import pytest
 import torch
 
 import torchpq
-from nn.helpers import assert_same
+from ops.checks import assert_within
+from ops.samples import PUBLIC_OPS
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -40,7 +43,7 @@ def calls(device):
     }
 
 
-@pytest.mark.parametrize("name", calls("cpu"))
+@pytest.mark.parametrize("name", PUBLIC_OPS)
 def test_vmap_over_any_arguments_is_a_loop(name, device):
     op, *tensors = calls(device)[name]
     for choice in range(1, 2 ** len(tensors)):
@@ -57,7 +60,7 @@ def test_vmap_over_any_arguments_is_a_loop(name, device):
 
 def test_nested_vmap(device):
     x = torch.randn(2, 3, 4, device=device)
-    assert_same(torch.vmap(torch.vmap(torchpq.argmax), 1)(x), x.argmax(-1).T)
+    assert_within(torch.vmap(torch.vmap(torchpq.argmax), 1)(x), x.argmax(-1).T)
 
 
 def test_the_mapped_dimension_is_never_reduced():
