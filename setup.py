@@ -1,7 +1,8 @@
 """Builds the op library, which needs no Python, and the small pybind11 module beside it.
 
-Environment: TORCH_CUDA_ARCH_LIST as in PyTorch; TORCHPQ_CUDA=0 ignores nvcc; CXX, CXXFLAGS,
-LDFLAGS, NVCC_APPEND_FLAGS and MAX_JOBS as usual; TORCHPQ_LAUNCHER=ccache prefixes each compile.
+Environment: TORCH_CUDA_ARCH_LIST as in PyTorch; TORCHPQ_CUDA=0 ignores nvcc; CUDA_HOME, CXX,
+CXXFLAGS, LDFLAGS, NVCC_APPEND_FLAGS and MAX_JOBS as usual; TORCHPQ_LAUNCHER=ccache prefixes each
+compile.
 """
 
 import os

@@ -1,6 +1,6 @@
 """Trains a retriever through a compressed index whose codes never change.
 
-The task: given the first sentence of a docstring, find the rest of it. A linear layer on the query
+The task: given the first paragraph of a docstring, find the rest of it. A linear layer on the query
 side and the index's codebook learn together, against negatives that the index itself finds.
 """
 
