@@ -7,7 +7,7 @@ namespace torchpq::ops {
 namespace {
 
 template <class Backend>
-Tensor adc_table(const Tensor& queries, const Tensor& codebook, const std::string& metric) {
+Tensor adc_table(const Tensor& queries, const Tensor& codebook, const Text& metric) {
   Call call("adc_table", "queries", queries);
   codebook_format(call, codebook);
   const Codebook book = codebook_for(call, codebook, "queries", queries);

@@ -105,8 +105,10 @@ void Call::check_dims(const char* name, const Tensor& tensor, int64_t dims,
 
 void Call::check_width(const char* name, const Tensor& tensor, int64_t width,
                        const char* why) const {
-  check(tensor.dim() >= 1 && tensor.size(-1) == width, name, " must have a last dimension of ",
-        width, " (", why, "), got ", Described{tensor});
+  if (tensor.dim() >= 1 && tensor.size(-1) == width) return;
+  const bool is_transposed = tensor.dim() == 2 && tensor.size(0) == width;
+  check(false, name, " must have a last dimension of ", width, " (", why, "), got ",
+        Described{tensor}, is_transposed ? "; it looks transposed, so pass its .T" : "");
 }
 
 Floats Call::floats(const char* name, const Tensor& tensor) {
@@ -151,7 +153,8 @@ const bool* Call::mask(const std::optional<Tensor>& mask, int64_t rows) {
   return static_cast<const bool*>(dense("mask", *mask, ScalarType::Bool));
 }
 
-Metric Call::metric(const std::string& name) const {
+Metric Call::metric(const Text& text) const {
+  const std::string& name = text.value;
   check(name == "l2" || name == "ip", R"(metric must be "l2" or "ip", got ")", name, '"');
   return name == "l2" ? Metric::kL2 : Metric::kIp;
 }

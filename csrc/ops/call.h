@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kernels/top_k.h"
+#include "ops/text.h"
 
 namespace torchpq::ops {
 
@@ -61,7 +62,7 @@ class Call {
   const int32_t* int32(const char* name, const Tensor& tensor);
   const uint8_t* bytes(const char* name, const Tensor& tensor);
   const bool* mask(const std::optional<Tensor>& mask, int64_t rows);
-  Metric metric(const std::string& name) const;
+  Metric metric(const Text& text) const;
 
   Tensor empty(const Shape& shape, ScalarType dtype) const;
   void* scratch(int64_t bytes);

@@ -15,7 +15,7 @@ const int64_t* list_bounds(Call& call, const char* name, const Tensor& bounds, i
 template <class Backend>
 ScoresAndRows ivfpq_search(const Tensor& queries, const Tensor& probes, const Tensor& centroids,
                            const Tensor& codebook, const Tensor& codes, const Tensor& list_starts,
-                           const Tensor& list_ends, int64_t k, const std::string& metric,
+                           const Tensor& list_ends, int64_t k, const Text& metric,
                            const std::optional<Tensor>& mask) {
   Call call("ivfpq_search", "queries", queries);
   const auto [search, results] =

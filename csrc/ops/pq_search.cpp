@@ -8,7 +8,7 @@ namespace {
 
 template <class Backend>
 ScoresAndRows pq_search(const Tensor& queries, const Tensor& codebook, const Tensor& codes,
-                        int64_t k, const std::string& metric, const std::optional<Tensor>& mask) {
+                        int64_t k, const Text& metric, const std::optional<Tensor>& mask) {
   Call call("pq_search", "queries", queries);
   const auto [args, results] = pq_search_arguments(call, queries, codebook, codes, k, metric, mask);
   if (!results.empty()) run<Backend>(call, torchpq::pq_search, args);

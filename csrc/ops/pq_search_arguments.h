@@ -11,7 +11,7 @@ namespace torchpq::ops {
 
 inline std::pair<PqSearch, SearchResults<float>> pq_search_arguments(
     Call& call, const Tensor& queries, const Tensor& codebook, const Tensor& codes, int64_t k,
-    const std::string& metric, const std::optional<Tensor>& mask) {
+    const Text& metric, const std::optional<Tensor>& mask) {
   const CodeFormat format = codebook_format(call, codebook);
   const Codebook book = codebook_for(call, codebook, "queries", queries);
   call.check_dims("codes", codes, 2, "[N, B]");

@@ -1,5 +1,4 @@
 import copy
-import gc
 import itertools
 import math
 import weakref
@@ -11,6 +10,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from leaks import assert_no_leak
 from nn.helpers import (
     DIM,
     MAKERS,
@@ -241,17 +241,8 @@ def test_repr_shows_settings_and_size():
 
 
 def test_searches_leak_nothing(device):
-    def usage():
-        gc.collect()
-        return len(gc.get_objects()), torch.cuda.memory_allocated() if device == "cuda" else 0
-
     index, query = filled("ivf", device), vectors(1, 2, device)
-    index(query)
-    objects, memory = usage()
-    for _ in range(10_000):
-        index(query)
-    assert usage()[0] < objects + 100
-    assert usage()[1] <= memory
+    assert_no_leak(lambda: index(query), 10_000, device)
 
 
 def test_replaced_storage_is_freed_at_once():

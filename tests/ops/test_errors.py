@@ -25,7 +25,7 @@ FAULTS = [
     (SEARCHES, "k", lambda _: 10**12, "out of memory"),
     (SEARCHES, "mask", lambda x: x[1:], r"mask must be bool \[300\].* got bool \[299\]"),
     (SEARCHES, "mask", torch.Tensor.float, "mask must be bool .* got float32"),
-    (["pq_encode"], "x", lambda x: x.T, r"x must .* of 16 .* got float32 \[16, 4\]"),
+    (["pq_encode"], "x", lambda x: x.T, r"x must .* of 16 .* \[16, 4\].*pass its \.T"),
     (["pq_encode", "l2norm", "argmax", "lsh_encode"], "x", torch.Tensor.long, "x must .* int64"),
     (["pq_encode", "l2norm", "argmax", "lsh_encode"], "x", torch.sum, r"x must .* float32 \[\]"),
     (["argmax"], "x", lambda x: x[:, :0], r"x must .* D >= 1, got float32 \[4, 0\]"),

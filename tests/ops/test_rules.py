@@ -9,6 +9,7 @@ import torch
 
 import reference
 import torchpq
+from leaks import assert_no_leak
 from ops.checks import FLOATS, assert_within
 from ops.inputs import shifted, strided
 from ops.samples import OPS, PUBLIC_OPS, call, changed, every_op, every_size, sample, tensors_in
@@ -117,6 +118,11 @@ def test_autograd_free(op, device):
         warnings.simplefilter("error")
         outputs = call(op, arguments)
     assert not any(x.requires_grad or x.grad_fn for x in outputs)
+
+
+def test_calls_leak_nothing(device):
+    calls = {op: sample(op, device) for op in OPS}
+    assert_no_leak(lambda: [call(op, arguments) for op, arguments in calls.items()], 2000, device)
 
 
 @every_op
