@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import reference
 from ops.checks import FLOATS, assert_nearest, assert_top_k, assert_within, rounding_slack
-from ops.inputs import KINDS, make_mask, random_bytes, shifted, strided
+from ops.inputs import KINDS, make_mask, moved, quantized_data, random_bytes, shifted, strided
 from ops.searches import Search, scores_and_slack, search_arguments
 
 ops = torch.ops.torchpq
@@ -130,6 +130,16 @@ def test_codec(draw, device):
     table, wanted = (by.adc_table(x, codebook, metric) for by in (ops, reference))
     sizes = wanted if metric == "l2" else reference.adc_table(x.abs(), codebook.abs(), "ip")
     assert_within(table, wanted, rounding_slack(sizes, dsub, False))
+
+
+@drawn(12)
+def test_the_bound_rules_out_no_nearest_codeword(draw, device):
+    rows = draw(st.integers(300, 900)) * (
+        20 if device == "cuda" else 1
+    )  # enough for a bound to pay
+    kind, m, dsub = draw(st.sampled_from(KINDS)), draw(st.integers(1, 4)), draw(st.integers(1, 18))
+    x, codebook, _ = moved(quantized_data(kind, rows, 1, m, 8, dsub), device)
+    assert_nearest(ops.pq_encode(draw(layouts)(x), codebook).long(), x, codebook)
 
 
 @drawn(30)
