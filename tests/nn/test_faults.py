@@ -208,8 +208,6 @@ class ScaledEmbedding(nn.Embedding):
         (lambda ix, x: from_state_dict({0: 1, "best": ix.state_dict()}), r"pass state\['best'\]"),
         (lambda ix, x: module_and_input("shortlist")[0](x.numpy()), "must be a tensor"),
         (lambda ix, x: module_and_input("shortlist")[0](x.tolist()), "must be a tensor"),
-        (lambda ix, x: module_and_input("embedding")[0]([1, 2]), "must be a tensor; convert"),
-        (lambda ix, x: module_and_input("embedding")[0](x.to("meta")), "must be on cpu.*move"),
         (lambda ix, x: ProductQuantizer(DIM, 4).decode(x[:, :4].long().numpy()), "pack_codes"),
         (lambda ix, x: ProductQuantizer(DIM, 4).decode(x[:, :4].long()), "pack_codes"),
         (lambda ix, x: PQEmbedding.from_embedding(ScaledEmbedding(9, 4), 2), "own forward"),

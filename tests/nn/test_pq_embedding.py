@@ -59,3 +59,8 @@ def test_wrong_calls():
 
 def test_narrow_numpy_sizes_do_not_overflow():
     assert PQEmbedding(3, 128, np.uint8(64), np.uint8(8)).codes.shape == (3, 64)
+
+
+def test_fx_traces_it_as_it_does_an_embedding():
+    layer, ids = PQEmbedding.from_embedding(nn.Embedding(10, 4, 0), 2, 2), torch.arange(10)
+    assert_same(torch.fx.symbolic_trace(layer)(ids), layer(ids))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from torchpq._inputs import check_device, checked_int, chunks, finite_floats
+from torchpq._inputs import checked_int, chunks, finite_floats
 from torchpq.nn._fitting import learn_quantizer
 from torchpq.nn._gradients import decoded
 from torchpq.nn._module import Module, check_plain_layer, checked_codebook_shape
@@ -81,7 +81,6 @@ class PQEmbedding(Module):
         """The vectors ``[..., embedding_dim]`` of the integer indices ``input``."""
         if not self._fitted:
             raise RuntimeError("this PQEmbedding is empty; use from_embedding or load a state dict")
-        check_device("the input", input, self.codes.device)
         vectors = decoded(nn.functional.embedding(input, self.codes), self.codebook, self.bits)
         if self.padding is not None and self.padding_idx is not None:
             return torch.where((input == self.padding_idx).unsqueeze(-1), self.padding, vectors)
