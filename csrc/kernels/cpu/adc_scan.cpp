@@ -10,8 +10,6 @@
 namespace torchpq::TORCHPQ_SET {
 namespace {
 
-constexpr int64_t kRowsAtOnce = 4;
-
 // The tables of up to kLanes queries of one batch, and the rows to score with them.
 struct Job {
   int64_t first_entry;
@@ -26,21 +24,6 @@ float widen(float value) { return value; }
 template <class T>
 float widen(T value) {
   return load_floats(&value, 1)[0];
-}
-
-// Sums entry_of(index) over the codes of each of kRowsAtOnce rows. Past `end` the last row repeats.
-template <class Sum, class Bits, class EntryOf>
-[[gnu::flatten]] auto sum_entries(const uint8_t* codes, CodeFormat format, Bits bits, int64_t first,
-                                  int64_t end, const EntryOf& entry_of) {
-  std::array<const uint8_t*, kRowsAtOnce> rows;
-  unrolled<kRowsAtOnce>(
-      [&](auto i) { rows[i] = codes + std::min(first + i, end - 1) * format.bytes(); });
-  std::array<Sum, kRowsAtOnce> sums{};
-  for (int64_t sub = 0; sub < format.m; ++sub) {
-    unrolled<kRowsAtOnce>(
-        [&](auto i) { sums[i] += entry_of((sub << bits) + read_code(rows[i], sub, bits)); });
-  }
-  return sums;
 }
 
 class JobRunner {
@@ -70,8 +53,9 @@ class JobRunner {
   void scan(const Job& job, const T* table) const {
     with_constant<4, 8>(args_.format.bits, [&](auto bits) {
       for (int64_t row = job.rows.begin; row < job.rows.end; row += kRowsAtOnce) {
-        const auto sums = sum_entries<float>(job.codes, args_.format, bits, row, job.rows.end,
-                                             [=](int64_t index) { return widen(table[index]); });
+        const auto sums = sum_entries<float>(
+            job.codes, args_.format, bits, row, job.rows.end,
+            [=](auto sub, auto code) { return widen((table + (sub << bits))[code]); });
         for (int64_t i = 0; i < kRowsAtOnce && row + i < job.rows.end; ++i)
           job.scores[row + i] = sums[i];
       }
@@ -94,9 +78,10 @@ class JobRunner {
     for (int64_t first = job.rows.begin; first < job.rows.end; first += kLanes) {
       with_constant<4, 8>(args_.format.bits, [&](auto bits) {
         for (int64_t i = 0; i < kLanes; i += kRowsAtOnce) {
-          const auto sums =
-              sum_entries<F32>(job.codes, args_.format, bits, first + i, job.rows.end,
-                               [table = lanes_.data()](int64_t index) { return table[index]; });
+          const auto sums = sum_entries<F32>(job.codes, args_.format, bits, first + i, job.rows.end,
+                                             [=, table = lanes_.data()](auto sub, auto code) {
+                                               return (table + (sub << bits))[code];
+                                             });
           std::ranges::copy(sums, &square[i]);
         }
       });

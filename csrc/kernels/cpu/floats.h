@@ -1,6 +1,8 @@
 // Reads float32, float16 and bfloat16 arrays as vectors of float32.
 #pragma once
 
+#include <array>
+
 #include "kernels/cpu/simd/vector.h"
 #include "kernels/types.h"
 
@@ -77,13 +79,39 @@ void with_metric(Metric metric, const Body& body) {
   }
 }
 
+// The scores of `a` with `count` rows at once, so that their sums overlap.
+template <Metric metric, class T, size_t count>
+[[gnu::always_inline]] inline auto scores_of(const float* a, std::array<const T*, count> rows,
+                                             int64_t dim) {
+  std::array<F32, count> sums{};
+  for_each_vector(dim, [&](int64_t i, auto lanes) {
+    const F32 values = load_floats(a + i, lanes);
+    unrolled<count>([&](auto row) {
+      sums[row] = add_term<metric>(sums[row], values, load_floats(rows[row] + i, lanes));
+    });
+  });
+  std::array<float, count> scores;
+  unrolled<count>([&](auto row) { scores[row] = reduce(sums[row], plus); });
+  return scores;
+}
+
 template <Metric metric, class T>
 float score_of(const float* a, const T* b, int64_t dim) {
-  F32 sum{};
-  for_each_vector(dim, [&](int64_t i, auto lanes) {
-    sum = add_term<metric>(sum, load_floats(a + i, lanes), load_floats(b + i, lanes));
+  return scores_of<metric>(a, std::array{b}, dim)[0];
+}
+
+// Sets scores[i] to the score of `a` with row_of(i), for each i below `count`.
+template <class RowOf>
+[[gnu::flatten]] void score_rows(Metric metric, const float* a, const RowOf& row_of, int64_t count,
+                                 int64_t dim, float* scores) {
+  with_metric(metric, [&](auto known) {
+    int64_t i = 0;
+    for (; i + 4 <= count; i += 4) {
+      const std::array rows{row_of(i), row_of(i + 1), row_of(i + 2), row_of(i + 3)};
+      store(scores + i, scores_of<known()>(a, rows, dim));
+    }
+    for (; i < count; ++i) scores[i] = score_of<known()>(a, row_of(i), dim);
   });
-  return reduce(sum, plus);
 }
 
 }  // namespace torchpq::TORCHPQ_SET

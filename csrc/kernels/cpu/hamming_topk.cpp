@@ -17,7 +17,7 @@ class RowScanner final : public Scanner {
   static Cycles cycles(const HammingTopk& args) {
     if (!Meter::serves(args.bytes)) return kNever;
     const double vectors = static_cast<double>(args.bytes) / kVectorBytes;
-    return {.once = 0, .per_row = 0, .per_query = 50, .per_pair = 0.5 + 3 * vectors};
+    return {.once = 0, .per_row = 0, .per_query = 50, .per_pair = 0.5 + 4 * vectors};
   }
 
   void run(const Scan& scan, Leaders& leaders) override {

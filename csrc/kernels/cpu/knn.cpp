@@ -84,24 +84,35 @@ class PlainRounder final : public Rounder {
   Buffer<uint8_t> block_;  // (kBlockRows, stride)
 };
 
+class PlainScorer final : public Scorer {
+ public:
+  PlainScorer(Floats points, int64_t dim) : points_(points), dim_(dim) {}
+
+  void score(Metric metric, const float* query, Rows rows, float* scores) override {
+    with_type(points_, [&](const auto* points) {
+      const auto row_of = [=, dim = dim_](int64_t i) { return points + rows[i] * dim; };
+      score_rows(metric, query, row_of, std::ssize(rows), dim_, scores);
+    });
+  }
+
+ private:
+  Floats points_;
+  int64_t dim_;
+};
+
 class PlainPoints final : public RoundablePoints {
  public:
   PlainPoints(Floats points, int64_t dim) : points_(points), dim_(dim) {}
 
-  void score(Metric metric, const float* query, Rows rows, float* scores) const override {
-    with_metric(metric, [&](auto known_metric) {
-      with_type(points_, [&, dim = dim_](const auto* points) {
-        for (const uint32_t row : rows) {
-          *scores++ = score_of<known_metric()>(query, points + row * dim, dim);
-        }
-      });
-    });
+  double cycles_per_row() const override { return 0; }
+
+  std::unique_ptr<Scorer> scorer() const override {
+    return std::make_unique<PlainScorer>(points_, dim_);
   }
 
-  double cycles_per_score() const override { return 10 + 2 * vectors(); }
-
   Cycles rounding_cycles() const override {
-    return {.once = 5000, .per_row = 15 + 12 * vectors(), .per_query = 0, .per_pair = 0};
+    const auto vectors = static_cast<double>(ceil_div(dim_, kLanes));
+    return {.once = 5000, .per_row = 15 + 12 * vectors, .per_query = 0, .per_pair = 0};
   }
 
   std::unique_ptr<Rounder> rounder(Width width) const override {
@@ -109,8 +120,6 @@ class PlainPoints final : public RoundablePoints {
   }
 
  private:
-  double vectors() const { return static_cast<double>(ceil_div(dim_, kLanes)); }
-
   Floats points_;
   int64_t dim_;
 };

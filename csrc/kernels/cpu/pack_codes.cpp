@@ -33,7 +33,7 @@ void unpack_codes(const CpuContext& context, const UnpackCodes& args) {
     for_each_item(context, args.rows, 2 * m, [&, m](int64_t row) {
       const uint8_t* codes = args.codes + row * args.format.bytes();
       int64_t* indices = args.indices + row * m;
-      for (int64_t sub = 0; sub < m; ++sub) indices[sub] = read_code(codes, sub, bits);
+      for_each_code(codes, m, bits, [=](int64_t sub, int64_t code) { indices[sub] = code; });
     });
   });
 }

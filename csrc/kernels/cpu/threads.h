@@ -36,6 +36,20 @@ inline int64_t threads_for(const CpuContext& context, double cycles) {
   return static_cast<int64_t>(std::clamp<double>(cycles / kCyclesPerThread, 1, context.threads()));
 }
 
+// The context of one thread's own work, while the others are busy with theirs.
+class SerialContext final : public CpuContext {
+ public:
+  int threads() const override { return 1; }
+
+  void parallel_for(int64_t count, int64_t /*grain*/,
+                    const std::function<void(int64_t, int64_t)>& body) const override {
+    body(0, count);
+  }
+
+ private:
+  void* allocate(int64_t /*bytes*/) override { throw std::bad_alloc(); }  // workers use Buffer
+};
+
 // For sections far shorter than the sleep and wake of a mutex.
 class SpinLock {
  public:

@@ -2,67 +2,87 @@
 
 #include <vector>
 
-#include "kernels/cpu/codes.h"
+#include "kernels/cpu/decoder.h"
 
 namespace torchpq::TORCHPQ_SET {
 namespace {
 
-// Adds the terms of one codeword to sums that are as wide as it is, or else to a whole vector.
-template <Metric metric, class Sum>
-Sum add_codeword(Sum sum, const float* x, const float* word, auto dsub) {
-  if constexpr (std::is_same_v<Sum, F32>) {
-    for_each_vector(dsub, [&](int64_t i, auto lanes) {
-      sum = add_term<metric>(sum, load_floats(x + i, lanes), load_floats(word + i, lanes));
-    });
-    return sum;
-  } else {
-    const Sum a = load<Sum>(x);
-    const Sum b = load<Sum>(word);
-    return sum + (metric == Metric::kL2 ? (a - b) * (a - b) : a * b);
-  }
-}
+// Decodes rows and scores them as plain vectors. A row that one query wants, others often want too,
+// so where a tile has several queries its decoded rows are kept, as far as L2 has room.
+class CodeScorer final : public Scorer {
+ public:
+  explicit CodeScorer(const PqSearch& args)
+      : codes_(args.codes),
+        bytes_(args.format.bytes()),
+        dim_(args.codebook.dim()),
+        stride_(round_up(dim_, kLanes)),
+        decode_({reinterpret_cast<const uint8_t*>(args.codebook.data), args.format,
+                 4 * args.codebook.dsub}),
+        rows_at_once_(std::clamp<int64_t>((8 << 10) / (4 * stride_), 1, kMaxRowsAtOnce)),
+        capacity_(std::min((512 << 10) / (4 * stride_), kTileRows)),
+        decoded_((rows_at_once_ + capacity_) * stride_) {}
 
-template <class Dsub>
-auto zero_sum(Dsub /*dsub*/) {
-  if constexpr (std::is_integral_v<Dsub>) {
-    return F32{};
-  } else if constexpr (Dsub::value == 1) {
-    return 0.0F;
-  } else {
-    return Vector<float, std::min(Dsub::value, kLanes)>{};
+  void start_tile(int64_t queries) override {
+    kept_ = 0;
+    room_ = queries > 1 ? capacity_ : 0;
   }
-}
 
-template <Metric metric, class Bits, class Dsub>
-[[gnu::flatten]] void score_codes(const PqSearch& args, Bits bits, Dsub dsub, const float* query,
-                                  Rows rows, float* scores) {
-  const int64_t m = args.format.m;
-  const int64_t bytes = args.format.bytes();
-  const uint8_t* scored = nullptr;
-  for (const uint32_t row : rows) {
-    const uint8_t* codes = args.codes + row * bytes;
-    // No bound can rule out copies of the row that sets the bar, and they come one after another.
-    if (scored != nullptr && scored[0] == codes[0] && std::memcmp(scored, codes, bytes) == 0) {
-      scores[0] = scores[-1];
-      ++scores;
-      continue;
+  // A few rows are decoded before any is scored, as a wide load would wait for narrow stores.
+  void score(Metric metric, const float* query, Rows rows, float* scores) override {
+    std::array<const float*, kMaxRowsAtOnce> vectors;
+    for (int64_t first = 0; first < std::ssize(rows); first += rows_at_once_) {
+      const int64_t count = std::min(rows_at_once_, std::ssize(rows) - first);
+      for (int64_t i = 0; i < count; ++i) {
+        const uint32_t row = rows[first + i];
+        vectors[i] = find(row);
+        if (vectors[i] != nullptr) continue;
+        // No bound can rule out copies of the row that sets the bar, and they come together.
+        const bool copy = i > 0 && same_codes(row, rows[first + i - 1]);
+        vectors[i] = copy ? vectors[i - 1] : decode(row, i);
+      }
+      score_rows(metric, query, [&](int64_t i) { return vectors[i]; }, count, dim_, scores + first);
     }
-    scored = codes;
-    const auto add = [&](auto sum, int64_t sub) {
-      const int64_t word = (sub << bits) + read_code(codes, sub, bits);
-      return add_codeword<metric>(sum, query + sub * dsub, args.codebook.data + word * dsub, dsub);
-    };
-    // Two sums, so that neither waits for its last addition.
-    auto even = zero_sum(dsub);
-    auto odd = even;
-    for (int64_t pair = 0; pair < m / 2; ++pair) {
-      even = add(even, 2 * pair);
-      odd = add(odd, 2 * pair + 1);
-    }
-    if (m % 2 != 0) even = add(even, m - 1);
-    *scores++ = reduce(even + odd, plus);
   }
-}
+
+ private:
+  static constexpr int64_t kMaxRowsAtOnce = 16;
+
+  float* kept_vector(int64_t slot) const { return &decoded_[(rows_at_once_ + slot) * stride_]; }
+
+  const float* find(uint32_t row) const {
+    const int64_t slot = slot_of_[row % kTileRows];
+    return slot < kept_ && row_in_[slot] == row ? kept_vector(slot) : nullptr;
+  }
+
+  bool same_codes(uint32_t a, uint32_t b) const {
+    return codes_[a * bytes_] == codes_[b * bytes_] &&
+           std::memcmp(codes_ + a * bytes_, codes_ + b * bytes_, bytes_) == 0;
+  }
+
+  const float* decode(uint32_t row, int64_t spare_slot) {
+    float* to = &decoded_[spare_slot * stride_];
+    if (kept_ < room_) {
+      slot_of_[row % kTileRows] = kept_;
+      row_in_[kept_] = row;
+      to = kept_vector(kept_++);
+    }
+    decode_(codes_ + row * bytes_, to);
+    return to;
+  }
+
+  const uint8_t* codes_;
+  int64_t bytes_;
+  int64_t dim_;
+  int64_t stride_;
+  Decoder decode_;
+  int64_t rows_at_once_;
+  int64_t capacity_;
+  int64_t room_ = 0;
+  int64_t kept_ = 0;
+  Buffer<float> decoded_;  // (rows_at_once + capacity, stride): spare slots, then those that keep
+  std::array<uint16_t, kTileRows> slot_of_{};  // a hint, which row_in_ confirms
+  std::array<uint32_t, kTileRows> row_in_;
+};
 
 CodeFormat entry_format(CodeFormat format) {
   return 8 % format.bits == 0 ? CodeFormat{format.bytes(), 8} : format;
@@ -148,81 +168,47 @@ class CodeRounder final : public Rounder {
   CodeRounder(const uint8_t* codes, const RoundedCodebook& book)
       : codes_(codes),
         book_(book),
-        row_bytes_(book.format.m * book.entry_bytes),
-        stride_(round_up(row_bytes_, kPartBytes) + kPartBytes),
+        decode_({book.entries.data(), book.format, book.entry_bytes}),
+        stride_(round_up(book.format.m * book.entry_bytes, kPartBytes)),
         block_(kBlockRows * stride_) {
     std::fill_n(block_.data(), kBlockRows * stride_, 0);
   }
 
   Grid fill(Rows rows, WordTile& tile) override {
+    const int64_t bytes = book_.format.bytes();
     for (int64_t first = 0; first < std::ssize(rows); first += kBlockRows) {
-      const Rows block = rows.subspan(first, std::min(kBlockRows, std::ssize(rows) - first));
-      with_constant<8>(book_.format.bits, [&](auto bits) {
-        with_constant<1, 2, 4, 8, 16>(book_.entry_bytes,
-                                      [&](auto size) { decode(block, bits, size); });
-      });
+      for (int64_t i = 0; i < std::min(kBlockRows, std::ssize(rows) - first); ++i) {
+        const uint8_t* codes = codes_ + rows[first + i] * bytes;
+        __builtin_prefetch(codes + 16 * bytes);
+        decode_(codes, &block_[i * stride_]);
+      }
       tile.set_block(first, block_.data(), stride_);
     }
     return book_.grid;
   }
 
  private:
-  template <class Bits, class Size>
-  void decode(Rows rows, Bits bits, Size size) {
-    const int64_t m = book_.format.m;
-    const int64_t bytes = book_.format.bytes();
-    uint8_t* to = block_.data();
-    for (const uint32_t row : rows) {
-      const uint8_t* codes = codes_ + row * bytes;
-      const uint8_t* entries = book_.entries.data();
-      __builtin_prefetch(codes + 16 * bytes);
-#pragma GCC unroll 8
-      for (int64_t sub = 0; sub < m; ++sub, entries += size << bits) {
-        const uint8_t* entry = entries + read_code(codes, sub, bits) * size;
-        if constexpr (std::is_integral_v<Size>) {
-          // In whole parts; what runs over is overwritten by the next entry, or cleared below.
-          for (int64_t i = 0; i < size; i += kPartBytes) {
-            std::memcpy(to + sub * size + i, entry + i, kPartBytes);
-          }
-        } else {
-          std::memcpy(to + sub * size, entry, size);
-        }
-      }
-      store(to + row_bytes_, int32_t{0});
-      to += stride_;
-    }
-  }
-
   const uint8_t* codes_;
   const RoundedCodebook& book_;
-  int64_t row_bytes_;
+  Decoder decode_;
   int64_t stride_;
   Buffer<uint8_t> block_;  // (kBlockRows, stride)
 };
 
 }  // namespace
 
-void CodedPoints::score(Metric metric, const float* query, Rows rows, float* scores) const {
-  with_metric(metric, [&](auto known_metric) {
-    with_constant<4, 8>(args_.format.bits, [&](auto bits) {
-      with_constant<1, 2, 4, 8>(args_.codebook.dsub, [&](auto dsub) {
-        score_codes<known_metric()>(args_, bits, dsub, query, rows, scores);
-      });
-    });
-  });
+double CodedPoints::cycles_per_row() const {
+  return Decoder::cycles_per_row(args_.format, 4 * args_.codebook.dsub);
 }
 
-double CodedPoints::cycles_per_score() const {
-  return 20 +
-         static_cast<double>(args_.format.m) * (2 + static_cast<double>(args_.codebook.dsub) / 4);
-}
+std::unique_ptr<Scorer> CodedPoints::scorer() const { return std::make_unique<CodeScorer>(args_); }
 
 Cycles CodedPoints::rounding_cycles() const {
   const CodeFormat format = entry_format(args_.format);
   const auto dim = static_cast<double>(args_.codebook.dim());
   const double values = std::ldexp(dim, format.bits);
   if (3 * values > kScratchLimit / 4.0) return kNever;
-  const double per_row = static_cast<double>(format.m) * (format.bits == 8 ? 1 : 4) + dim / 8;
+  const double per_row = static_cast<double>(format.m) * (format.bits == 8 ? 1 : 2) + dim / 8;
   return {.once = 10 * values, .per_row = per_row, .per_query = 0, .per_pair = 0};
 }
 

@@ -19,8 +19,8 @@ class CodedPoints final : public RoundablePoints {
  public:
   explicit CodedPoints(const PqSearch& args) : args_(args), box_(args.codebook.dim()) {}
 
-  void score(Metric metric, const float* query, Rows rows, float* scores) const override;
-  double cycles_per_score() const override;
+  double cycles_per_row() const override;
+  std::unique_ptr<Scorer> scorer() const override;
 
   Cycles rounding_cycles() const override;
   void prepare_rounding(const CpuContext& context) override;

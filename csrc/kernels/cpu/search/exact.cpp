@@ -32,7 +32,7 @@ double ListQuery::ceiling(const Leaders& leaders, double magnitude) const {
 int64_t ListQuery::settle(Rows rows, Leaders& leaders) const {
   std::array<float, kTileRows> scores;
   std::array<Key, kTileRows> keys;
-  search_.points.score(search_.metric, vector(), rows, scores.data());
+  scorer_.score(search_.metric, vector(), rows, scores.data());
   const Key bar = leaders.bar(query_);
   int64_t kept = 0;
   int64_t wasted = 0;
@@ -61,10 +61,13 @@ namespace {
 class ExactScanner final : public Scanner {
  public:
   explicit ExactScanner(const VectorSearch& search)
-      : tile_rows_(std::min<int64_t>(tile_rows_for(4 * search.dim), 256)), query_(search) {}
+      : tile_rows_(std::min<int64_t>(tile_rows_for(4 * search.dim), 256)),
+        scorer_(search.points.scorer()),
+        query_(search, *scorer_) {}
 
   void run(const Scan& scan, Leaders& leaders) override {
     for_each_tile(scan, tile_rows_, [&](Rows rows) {
+      scorer_->start_tile(std::ssize(scan.queries));
       for (const uint32_t query : scan.queries) {
         query_.set(scan, query);
         query_.settle(rows, leaders);
@@ -74,13 +77,17 @@ class ExactScanner final : public Scanner {
 
  private:
   int64_t tile_rows_;
+  std::unique_ptr<Scorer> scorer_;
   ListQuery query_;
 };
 
 }  // namespace
 
 Cycles ExactMethod::cycles() const {
-  return {.once = 0, .per_row = 0, .per_query = 100, .per_pair = search_.points.cycles_per_score()};
+  return {.once = 0,
+          .per_row = search_.points.cycles_per_row(),
+          .per_query = 100,
+          .per_pair = cycles_per_score(search_.dim)};
 }
 
 std::unique_ptr<Scanner> ExactMethod::scanner() const {

@@ -7,15 +7,31 @@
 
 namespace torchpq::TORCHPQ_SET {
 
+// One thread's means of scoring rows.
+class Scorer {
+ public:
+  virtual ~Scorer() = default;
+
+  // Says that the rows to come lie in a new tile, which so many queries share. For speed only.
+  virtual void start_tile(int64_t /*queries*/) {}
+
+  // A row's bits must depend on nothing but the row and the query.
+  virtual void score(Metric metric, const float* query, Rows rows, float* scores) = 0;
+};
+
 // The rows being searched, without the centroids of their lists.
 class Points {
  public:
   virtual ~Points() = default;
 
-  // A row's bits must depend on nothing but the row and the query.
-  virtual void score(Metric metric, const float* query, Rows rows, float* scores) const = 0;
-  virtual double cycles_per_score() const = 0;
+  // The time that getting a row ready to score takes, once for all the queries of its tile.
+  virtual double cycles_per_row() const = 0;
+  virtual std::unique_ptr<Scorer> scorer() const = 0;
 };
+
+inline double cycles_per_score(int64_t dim) {
+  return static_cast<double>(10 + 2 * ceil_div(dim, kLanes));
+}
 
 struct VectorSearch {
   const float* queries;
@@ -29,7 +45,8 @@ struct VectorSearch {
 // One query as the rows of one list see it.
 class ListQuery {
  public:
-  explicit ListQuery(const VectorSearch& search) : search_(search), vector_(search.dim) {}
+  ListQuery(const VectorSearch& search, Scorer& scorer)
+      : search_(search), scorer_(scorer), vector_(search.dim) {}
 
   void set(const Scan& scan, uint32_t query);
 
@@ -63,6 +80,7 @@ class ListQuery {
 
  private:
   const VectorSearch& search_;
+  Scorer& scorer_;
   Buffer<float> vector_;
   uint32_t query_ = 0;
   float base_ = 0;  // for ip, the product with the centroid

@@ -1,35 +1,14 @@
 // The best k rows so far of each query, shared by all threads.
-//
-// A row is known by a key: its cost, where lower is better, above its number. No two keys are
-// equal, so the outcome does not depend on the order in which they are offered.
 #pragma once
 
 #include <atomic>
 #include <span>
 
 #include "kernels/cpu/buffer.h"
-#include "kernels/cpu/simd/vector.h"
+#include "kernels/cpu/search/keys.h"
 #include "kernels/cpu/threads.h"
 
 namespace torchpq::TORCHPQ_SET {
-
-using Key = uint64_t;
-constexpr Key kNoKey = ~Key{0};
-
-inline Key make_key(uint32_t cost, uint32_t row) { return Key{cost} << 32 | row; }
-inline uint32_t key_cost(Key key) { return key >> 32; }
-inline uint32_t key_row(Key key) { return static_cast<uint32_t>(key); }
-
-// Bits that sort as the float does.
-inline uint32_t ordered_bits(float cost) {
-  const auto bits = std::bit_cast<int32_t>(cost);
-  return bits ^ (bits >> 31 | INT32_MIN);
-}
-
-inline float from_ordered_bits(uint32_t ordered) {
-  const auto bits = static_cast<int32_t>(ordered);
-  return std::bit_cast<float>(bits ^ (~bits >> 31 | INT32_MIN));
-}
 
 class Leaders {
  public:
@@ -64,16 +43,17 @@ class Leaders {
   struct alignas(kCacheLine) Board {
     std::atomic<Key> bar = kNoKey;
     int64_t count = 0;
-    int64_t thin_at = 0;  // the count
+    int64_t thin_at = 0;  // the count at which to thin
     SpinLock lock;
   };
 
-  void keep_best(Board& board, Key* keys) const;
+  std::span<Key> keys_of(int64_t query) const;
+  void thin_to(int64_t query, int64_t most);
 
   int64_t k_;
-  int64_t capacity_;
+  int64_t stride_;
   Buffer<Board> boards_;
-  Buffer<Key> keys_;  // (queries, capacity)
+  Buffer<Key> keys_;  // (queries, stride)
 };
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -118,7 +118,8 @@ class LookupScanner final : public Scanner {
       : search_(search),
         format_(args.format),
         reach_(reach),
-        query_(search),
+        scorer_(search.points.scorer()),
+        query_(search, *scorer_),
         table_(args.codebook, codewords),
         blocks_(args.codes, args.top.rows, format_.bytes()),
         columns_(round_up(format_.bytes(), kPartBytes)) {}
@@ -206,29 +207,12 @@ class LookupScanner final : public Scanner {
 
   template <class Bits>
   [[gnu::flatten]] void sum_one_by_one(const uint8_t* block, Bits bits, F32* sums) const {
-    constexpr int64_t kRowsAtOnce = 4;
-    const int64_t bytes = format_.bytes();
-    const int64_t stride = table_.stride();
+    const uint8_t* table = table_.bytes();
+    const int64_t stride = std::max(int64_t{1} << bits, kLanes);  // the table's, as a constant
     for (int64_t first = 0; first < kBlockRows; first += kRowsAtOnce) {
-      std::array<uint32_t, kRowsAtOnce> totals{};
-      const uint8_t* table = table_.bytes();
-      int64_t sub = 0;
-      if constexpr (!std::is_integral_v<Bits>) {
-        // Loads are what limits this loop, so codes come a word at a time.
-        constexpr int64_t kPerWord = 32 / Bits::value;
-        constexpr int64_t kEntries = 1 << Bits::value;
-        for (; sub + kPerWord <= format_.m; sub += kPerWord, table += kPerWord * kEntries) {
-          unrolled<kRowsAtOnce>([&](auto i) {
-            const auto word = load<uint32_t>(block + (first + i) * bytes + sub / kPerWord * 4);
-            unrolled<kPerWord>(
-                [&](auto j) { totals[i] += table[j * kEntries + (word >> j * bits) % kEntries]; });
-          });
-        }
-      }
-      for (; sub < format_.m; ++sub, table += stride) {
-        unrolled<kRowsAtOnce>(
-            [&](auto i) { totals[i] += table[read_code(block + (first + i) * bytes, sub, bits)]; });
-      }
+      const auto totals =
+          sum_entries<uint32_t>(block, format_, bits, first, kBlockRows,
+                                [=](auto sub, auto code) { return (table + sub * stride)[code]; });
       unrolled<kRowsAtOnce>([&](auto i) {
         sums[first / kLanes][first % kLanes + i] = static_cast<float>(totals[i]);
       });
@@ -238,6 +222,7 @@ class LookupScanner final : public Scanner {
   const VectorSearch& search_;
   CodeFormat format_;
   const float* reach_;
+  std::unique_ptr<Scorer> scorer_;
   ListQuery query_;
   double magnitude_ = 0;
   ByteTable table_;
@@ -256,8 +241,9 @@ Cycles LookupMethod::cycles() const {
   const auto m = static_cast<double>(book.m);
   const int bits = args_.format.bits;
   const auto vectors = static_cast<double>(ceil_div(book.ksub, kLanes));
-  const double shuffles = 5 + std::ldexp(4, bits - kLookupBits);
-  const double scalar = bits == 4 || bits == 8 ? 1 : 3;
+  const bool aligned = bits == 4 || bits == 8;
+  const double shuffles = (aligned ? 5 : 9) + std::ldexp(4, bits - kLookupBits);
+  const double scalar = aligned ? 1 : 2;
   const double per_code = bits <= kMaxShuffledBits ? shuffles / kVectorBytes : scalar;
   const double values = vectors * static_cast<double>(book.dim());
   return {.once = 10 * values,

@@ -13,10 +13,11 @@ class LookupMethod final : public Method {
   LookupMethod(const VectorSearch& search, const PqSearch& args) : search_(search), args_(args) {}
 
   Cycles cycles() const override;
-  void prepare(const CpuContext& context) override;
   std::unique_ptr<Scanner> scanner() const override;
 
  private:
+  void prepare(const CpuContext& context) override;
+
   const VectorSearch& search_;
   const PqSearch& args_;
   CodewordLanes codewords_;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <numeric>
+#include <utility>
 
 namespace torchpq::TORCHPQ_SET {
 
@@ -20,7 +21,7 @@ int64_t early_probes(const Lists& lists, int64_t k) {
 }  // namespace
 
 Plan::Plan(const CpuContext& context, const Lists& lists, int64_t queries, int64_t k,
-           std::span<const Cycles> methods)
+           std::span<Method* const> methods)
     : queries_(queries * lists.nprobe) {
   group_by_list(context, lists, queries, early_probes(lists, k));
   const double cycles = choose_methods(methods);
@@ -30,7 +31,7 @@ Plan::Plan(const CpuContext& context, const Lists& lists, int64_t queries, int64
   std::ranges::sort(groups_, {}, &Group::mean_rank);
   const double share =
       threads_ == 1 ? cycles : cycles / static_cast<double>(threads_ * kSharesPerThread);
-  for (const Group& group : groups_) split(group, methods[group.task.method], share);
+  for (const Group& group : groups_) split(group, share);
 }
 
 // A counting sort, in which each thread counts and then places its own part of the queries.
@@ -98,16 +99,17 @@ void Plan::group_by_list(const CpuContext& context, const Lists& lists, int64_t 
 }
 
 // A method is taken up only if what it saves on all lists repays its preparation.
-double Plan::choose_methods(std::span<const Cycles> methods) {
+double Plan::choose_methods(std::span<Method* const> methods) {
   double total = kForever;
   for (Group& group : groups_) group.cycles = kForever;
   for (int64_t method = 0; method < std::ssize(methods); ++method) {
+    const Cycles& own = methods_.emplace_back(methods[method]->cycles());
     const auto cycles_of = [&](const Group& group) {
-      return methods[method].of(group.task.rows.size(), std::ssize(group.task.queries));
+      return own.of(group.task.rows.size(), std::ssize(group.task.queries));
     };
     double with_it = 0;
     for (const Group& group : groups_) with_it += std::min(group.cycles, cycles_of(group));
-    if (with_it + methods[method].once >= total) continue;
+    if (with_it + (methods[method]->ready() ? 0 : own.once) >= total) continue;
     total = with_it;
     for (Group& group : groups_) {
       if (cycles_of(group) >= group.cycles) continue;
@@ -120,8 +122,9 @@ double Plan::choose_methods(std::span<const Cycles> methods) {
 
 // Cuts a group into tasks of about `share` cycles. A cut through the rows repeats the work for each
 // query, and one through the queries that for each row, so the cheaper cut is made first.
-void Plan::split(const Group& group, const Cycles& method, double share) {
+void Plan::split(const Group& group, double share) {
   const Task& whole = group.task;
+  const Cycles& method = methods_[whole.method];
   const Range queries{0, std::ssize(whole.queries)};
   const auto wanted = static_cast<int64_t>(std::ceil(group.cycles / share));
   const int64_t most_row_parts = std::max<int64_t>(1, whole.rows.size() / kTileRows);

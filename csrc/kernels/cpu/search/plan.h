@@ -17,7 +17,7 @@ struct Task {
 class Plan {
  public:
   Plan(const CpuContext& context, const Lists& lists, int64_t queries, int64_t k,
-       std::span<const Cycles> methods);
+       std::span<Method* const> methods);
 
   const std::vector<Task>& tasks() const { return tasks_; }
   int64_t threads() const { return threads_; }
@@ -31,10 +31,11 @@ class Plan {
   };
 
   void group_by_list(const CpuContext& context, const Lists& lists, int64_t queries, int64_t early);
-  double choose_methods(std::span<const Cycles> methods);
-  void split(const Group& group, const Cycles& method, double share);
+  double choose_methods(std::span<Method* const> methods);
+  void split(const Group& group, double share);
 
   Buffer<uint32_t> queries_;  // list after list
+  std::vector<Cycles> methods_;
   std::vector<Group> groups_;
   std::vector<Task> tasks_;
   int64_t threads_ = 1;

@@ -34,8 +34,8 @@ struct TileFacts {
 // A query rounded for one tile, and the limit that this puts on the estimates of its rows.
 class RoundedQuery {
  public:
-  explicit RoundedQuery(const VectorSearch& search)
-      : search_(search), exact_(search), bytes_(2 * search.dim + kVectorBytes) {}
+  RoundedQuery(const VectorSearch& search, Scorer& scorer)
+      : search_(search), exact_(search, scorer), bytes_(2 * search.dim + kVectorBytes) {}
 
   const ListQuery& exact() const { return exact_; }
 
@@ -118,19 +118,19 @@ class RoundedQuery {
 template <Width width>
 class Multiplier {
  public:
-  Multiplier(const VectorSearch& search, const RoundablePoints& points)
+  Multiplier(const VectorSearch& search, const RoundablePoints& points, Scorer& scorer)
       : search_(search),
         rounder_(points.rounder(width)),
         tile_(search.dim * bytes_of(width), tile_capacity(search.dim)) {
-    for (int64_t i = 0; i < kGroupQueries; ++i) group_.emplace_back(search);
+    for (int64_t i = 0; i < kGroupQueries; ++i) group_.emplace_back(search, scorer);
     facts_.levels = levels_for(width, search.dim);
     facts_.slop = facts_.levels * std::sqrt(static_cast<double>(search.dim)) * 0x1p-22;
   }
 
   // Returns how many rows were scored in vain.
   int64_t run(const Scan& scan, Rows rows, std::span<const uint32_t> queries, Leaders& leaders) {
-    const std::pair ends(rows.front(), rows.back());
-    if (std::exchange(tile_ends_, ends) != ends) fill(rows);
+    const TileName name{rows.front(), rows.back(), scan.step};
+    if (std::exchange(tile_name_, name) != name) fill(rows);
     std::array<QueryWords, kGroupQueries> words;
     for (size_t i = 0; i < queries.size(); ++i) {
       words[i] = group_[i].template set<width>(scan, queries[i], facts_);
@@ -145,6 +145,8 @@ class Multiplier {
   }
 
  private:
+  using TileName = std::array<int64_t, 3>;  // first row, last row and step
+
   void fill(Rows rows) {
     facts_.grid = rounder_->fill(rows, tile_);
     I32 longest{};
@@ -169,7 +171,7 @@ class Multiplier {
   TileFacts facts_{};
   std::vector<RoundedQuery> group_;
   WordTile tile_;
-  std::pair<uint32_t, uint32_t> tile_ends_{1, 0};  // its first and last row, which name it
+  TileName tile_name_{};
   std::array<Estimates, kGroupQueries> estimates_;
 };
 
@@ -178,10 +180,14 @@ class Multiplier {
 class ProductScanner final : public Scanner {
  public:
   ProductScanner(const VectorSearch& search, const RoundablePoints& points)
-      : search_(search), points_(points), narrow_(search, points) {}
+      : search_(search),
+        points_(points),
+        scorer_(points.scorer()),
+        narrow_(search, points, *scorer_) {}
 
   void run(const Scan& scan, Leaders& leaders) override {
     for_each_tile(scan, tile_capacity(search_.dim), [&](Rows rows) {
+      scorer_->start_tile(std::ssize(scan.queries));
       for_each_group(scan, [&](auto group, auto next_group) {
         for (const uint32_t next : next_group) {
           leaders.prefetch_bar(next);
@@ -194,7 +200,7 @@ class ProductScanner final : public Scanner {
         }
         const int64_t wasted = narrow_.run(scan, rows, group, leaders);
         if (kHasDotInt8 && should_widen(std::ssize(group) * std::ssize(rows), wasted)) {
-          wide_.emplace(search_, points_);
+          wide_.emplace(search_, points_, *scorer_);
         }
       });
     });
@@ -204,7 +210,8 @@ class ProductScanner final : public Scanner {
   // Weighs the rows scored in vain against what wider products would have cost.
   bool should_widen(int64_t pairs, int64_t wasted) {
     constexpr double kPatience = 2e6;
-    loss_ += static_cast<double>(wasted) * points_.cycles_per_score() -
+    const double per_score = cycles_per_score(search_.dim) + points_.cycles_per_row() / 4;
+    loss_ += static_cast<double>(wasted) * per_score -
              static_cast<double>(pairs) * cycles_per_product(search_.dim, Width::kInt8);
     loss_ = std::max(loss_, -4 * kPatience);
     return loss_ > kPatience;
@@ -212,6 +219,7 @@ class ProductScanner final : public Scanner {
 
   const VectorSearch& search_;
   const RoundablePoints& points_;
+  std::unique_ptr<Scorer> scorer_;
   double loss_ = 0;
   Multiplier<kNarrowest> narrow_;
   std::optional<Multiplier<Width::kInt16>> wide_;

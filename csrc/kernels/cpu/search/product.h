@@ -12,10 +12,11 @@ class ProductMethod final : public Method {
       : search_(search), points_(points) {}
 
   Cycles cycles() const override;
-  void prepare(const CpuContext& context) override { points_.prepare_rounding(context); }
   std::unique_ptr<Scanner> scanner() const override;
 
  private:
+  void prepare(const CpuContext& context) override { points_.prepare_rounding(context); }
+
   const VectorSearch& search_;
   RoundablePoints& points_;
 };

@@ -2,7 +2,9 @@
 
 #include <vector>
 
+#include "kernels/cpu/search/batches.h"
 #include "kernels/cpu/search/plan.h"
+#include "kernels/cpu/simd/vector.h"
 
 namespace torchpq::TORCHPQ_SET {
 namespace {
@@ -11,14 +13,11 @@ namespace {
 class Searcher {
  public:
   Searcher(const CpuContext& context, std::span<Method* const> methods, const bool* mask)
-      : context_(context), methods_(methods), mask_(mask), prepared_(methods.size()) {
-    for (const Method* method : methods) cycles_.push_back(method->cycles());
-  }
+      : context_(context), methods_(methods), mask_(mask), own_scanners_(methods.size()) {}
 
   void search(const Lists& lists, Range batch, Leaders& leaders) {
     const int64_t k = leaders.k();
-    const bool flat = lists.probes == nullptr && lists.nprobe == 1;
-    if (flat && k >= 256 && lists.ends[0] >= 8 * k && lists.ends[0] <= 1024 * k) {
+    if (lists.flat() && k >= 64 && lists.ends[0] >= 8 * k && lists.ends[0] <= 1024 * k) {
       search_from_guess(lists, batch, leaders);
     } else {
       search_afresh(lists, 1, batch, leaders);
@@ -26,6 +25,8 @@ class Searcher {
   }
 
  private:
+  using Scanners = std::vector<std::unique_ptr<Scanner>>;  // by method, made when needed
+
   void search_afresh(const Lists& lists, int64_t step, Range batch, Leaders& leaders) {
     for_each_item(context_, batch.size(), 10, [&](int64_t query) { leaders.reset(query); });
     run(lists, step, batch, leaders);
@@ -53,15 +54,11 @@ class Searcher {
   }
 
   void run(const Lists& lists, int64_t step, Range batch, Leaders& leaders) {
-    const Plan plan(context_, lists, batch.size(), leaders.k(), cycles_);
-    for (const Task& task : plan.tasks()) {
-      if (prepared_[task.method]) continue;
-      methods_[task.method]->prepare(context_);
-      prepared_[task.method] = true;
-      cycles_[task.method].once = 0;
-    }
+    const Plan plan(context_, lists, batch.size(), leaders.k(), methods_);
+    for (const Task& task : plan.tasks()) methods_[task.method]->make_ready(context_);
     run_workers(context_, plan.threads(), std::ssize(plan.tasks()), [&](Queue& queue) {
-      std::vector<std::unique_ptr<Scanner>> scanners(methods_.size());
+      Scanners fresh(methods_.size());
+      Scanners& scanners = plan.threads() == 1 ? own_scanners_ : fresh;
       for (int64_t index = 0; queue.take(index);) {
         const Task& task = plan.tasks()[index];
         std::unique_ptr<Scanner>& scanner = scanners[task.method];
@@ -75,8 +72,7 @@ class Searcher {
   const CpuContext& context_;
   std::span<Method* const> methods_;
   const bool* mask_;
-  std::vector<Cycles> cycles_;
-  std::vector<bool> prepared_;
+  Scanners own_scanners_;  // the calling thread's, which keep what they have learnt of the rows
 };
 
 template <class Score>
@@ -109,24 +105,30 @@ void write_results(Leaders& leaders, int64_t query, Metric metric, bool sorted, 
 template <class Score>
 void search(const CpuContext& context, const TopK<Score>& top, const Lists& lists,
             std::span<Method* const> methods, Metric metric, bool sorted) {
-  constexpr int64_t kMaxBatch = 1 << 16;
   const int64_t k = std::clamp<int64_t>(top.rows, 1, top.k);
-  const int64_t bytes_per_query = Leaders::bytes_per_query(k) + 8 * lists.nprobe;
-  const int64_t batches =
-      ceil_div(top.queries, std::clamp<int64_t>(kScratchLimit / 4 / bytes_per_query, 1, kMaxBatch));
-  Leaders leaders(ceil_div(top.queries, batches), k);
-
-  Searcher searcher(context, methods, top.mask);
-  for (int64_t index = 0; index < batches; ++index) {
-    const Range batch = Range{0, top.queries}.part(index, batches);
-    Lists own = lists;
-    if (own.probes != nullptr) own.probes += batch.begin * own.nprobe;
-    searcher.search(own, batch, leaders);
-    for_each_item(context, batch.size(), 20 * top.k, [&](int64_t query) {
-      const int64_t first = (batch.begin + query) * top.k;
-      write_results(leaders, query, metric, sorted, top.k, top.scores + first, top.indices + first);
-    });
+  const Batches batches = plan_batches(context, lists, top.queries, k, methods);
+  const SerialContext alone;
+  if (batches.workers > 1) {
+    methods = methods.subspan(batches.method, 1);
+    methods[0]->make_ready(context);
   }
+  const CpuContext& helpers = batches.workers > 1 ? alone : context;
+
+  run_workers(context, batches.workers, batches.count, [&](Queue& queue) {
+    Leaders leaders(ceil_div(top.queries, batches.count), k);
+    Searcher searcher(helpers, methods, top.mask);
+    for (int64_t index = 0; queue.take(index);) {
+      const Range batch = Range{0, top.queries}.part(index, batches.count);
+      Lists own = lists;
+      if (own.probes != nullptr) own.probes += batch.begin * own.nprobe;
+      searcher.search(own, batch, leaders);
+      for_each_item(helpers, batch.size(), 20 * top.k, [&](int64_t query) {
+        const int64_t first = (batch.begin + query) * top.k;
+        write_results(leaders, query, metric, sorted, top.k, top.scores + first,
+                      top.indices + first);
+      });
+    }
+  });
 }
 
 template void search(const CpuContext&, const TopK<float>&, const Lists&, std::span<Method* const>,

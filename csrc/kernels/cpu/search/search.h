@@ -21,6 +21,8 @@ struct Lists {
   int64_t count;
   const int64_t* probes;  // (queries, nprobe), or null: every query searches list 0
   int64_t nprobe;
+
+  bool flat() const { return probes == nullptr && nprobe == 1; }
 };
 
 // Some rows of one list, and some of the queries that probe it.
@@ -65,9 +67,20 @@ class Method {
   virtual ~Method() = default;
   virtual Cycles cycles() const = 0;
 
-  // Called once, before the first scanner is made.
-  virtual void prepare(const CpuContext& /*context*/) {}
+  // Must precede the first scanner. Later calls write nothing, so any thread may make them.
+  void make_ready(const CpuContext& context) {
+    if (ready_) return;
+    prepare(context);
+    ready_ = true;
+  }
+
+  bool ready() const { return ready_; }
   virtual std::unique_ptr<Scanner> scanner() const = 0;
+
+ private:
+  virtual void prepare(const CpuContext& /*context*/) {}
+
+  bool ready_ = false;
 };
 
 // Some method must serve the call. A float key holds the ordered bits of the l2 score or of

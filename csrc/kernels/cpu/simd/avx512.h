@@ -64,11 +64,18 @@ inline U8 lookup(const uint8_t* table, U8 indices, int bits) {
       _mm512_mask_blend_epi8(_mm512_movepi8_mask(at), among_128(table), among_128(table + 128)));
 }
 
-// Replaces the general loop of vector.h.
+// These two replace the general loops of vector.h.
 inline uint32_t* append_lanes(uint32_t* to, U32 values, LaneSet lanes) {
   // Merging into `values`: Zen 4 makes the zeroing form wait for its destination.
   store(to, _mm512_mask_compress_epi32(raw(values), lanes, raw(values)));
   return to + std::popcount(lanes);
+}
+
+inline int64_t part_lanes(U64 values, uint64_t pivot, uint64_t* low, uint64_t* high) {
+  const __mmask8 lows = _mm512_cmple_epu64_mask(raw(values), raw(pivot - U64{}));
+  store(low, _mm512_mask_compress_epi64(raw(values), lows, raw(values)));
+  store(high, _mm512_mask_compress_epi64(raw(values), _knot_mask8(lows), raw(values)));
+  return std::popcount(uint32_t{lows});
 }
 
 }  // namespace torchpq::avx512

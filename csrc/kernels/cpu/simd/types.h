@@ -16,6 +16,7 @@ using Vector [[gnu::vector_size(lanes * sizeof(T))]] = T;
 
 using F32 = Vector<float>;
 using I32 = Vector<int32_t>;
+using U64 = Vector<uint64_t>;
 using U32 = Vector<uint32_t>;
 using U16 = Vector<uint16_t>;
 using U8 = Vector<uint8_t>;

@@ -126,4 +126,16 @@ uint32_t* append_lanes(uint32_t* to, V values, LaneSet lanes) {
   return to;
 }
 
+// Writes the lanes up to `pivot` to `low`, the others to `high`, and returns how many are low. May
+// write a whole vector to each.
+template <class V>
+int64_t part_lanes(V values, uint64_t pivot, uint64_t* low, uint64_t* high) {
+  int64_t lows = 0;
+  unrolled<kLanesOf<V>>([&](auto lane) {
+    low[lows] = high[lane - lows] = values[lane()];
+    lows += values[lane()] <= pivot;
+  });
+  return lows;
+}
+
 }  // namespace torchpq::TORCHPQ_SET

@@ -1,0 +1,18 @@
+// Cuts the queries of a search into batches, and says how threads share them.
+#pragma once
+
+#include "kernels/cpu/search/search.h"
+
+namespace torchpq::TORCHPQ_SET {
+
+struct Batches {
+  int64_t count;
+  // With one worker, all threads join in each batch. With more, each searches batches by itself.
+  int64_t workers;
+  int64_t method;  // the one that several workers use
+};
+
+Batches plan_batches(const CpuContext& context, const Lists& lists, int64_t queries, int64_t k,
+                     std::span<Method* const> methods);
+
+}  // namespace torchpq::TORCHPQ_SET
