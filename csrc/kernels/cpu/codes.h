@@ -30,17 +30,16 @@ template <size_t count, class Bits, class Body>
   uint64_t sub = 0;
   for (; sub + kCodesPerLoad <= m; sub += kCodesPerLoad) {
     unrolled<count>([&](auto i) {
-      uint64_t codes = 0;
       if constexpr (std::is_integral_v<Bits>) {
-        codes = bits_from(rows[i], bytes, sub * bits);
+        uint64_t codes = bits_from(rows[i], bytes, sub * bits);
+        unrolled<kCodesPerLoad>(
+            [&](auto j) { body(i, sub + j, std::exchange(codes, codes >> bits) & mask); });
       } else {
-        static_assert(Bits::value % 2 == 0);
-        std::memcpy(&codes, rows[i] + sub / kCodesPerLoad * (bits / 2), bits / 2);
+        static_assert(8 % Bits::value == 0);
+        const uint8_t* own = rows[i] + sub / kCodesPerLoad * (kCodesPerLoad * bits / 8);
+        unrolled<kCodesPerLoad>(
+            [&](auto j) { body(i, sub + j, own[j * bits / 8] >> j * bits % 8 & mask); });
       }
-      unrolled<kCodesPerLoad>([&](auto j) {
-        body(i, sub + j, codes & mask);
-        codes >>= bits;
-      });
     });
   }
   for (; sub < m; ++sub) {

@@ -100,18 +100,4 @@ float score_of(const float* a, const T* b, int64_t dim) {
   return scores_of<metric>(a, std::array{b}, dim)[0];
 }
 
-// Sets scores[i] to the score of `a` with row_of(i), for each i below `count`.
-template <class RowOf>
-[[gnu::flatten]] void score_rows(Metric metric, const float* a, const RowOf& row_of, int64_t count,
-                                 int64_t dim, float* scores) {
-  with_metric(metric, [&](auto known) {
-    int64_t i = 0;
-    for (; i + 4 <= count; i += 4) {
-      const std::array rows{row_of(i), row_of(i + 1), row_of(i + 2), row_of(i + 3)};
-      store(scores + i, scores_of<known()>(a, rows, dim));
-    }
-    for (; i < count; ++i) scores[i] = score_of<known()>(a, row_of(i), dim);
-  });
-}
-
 }  // namespace torchpq::TORCHPQ_SET

@@ -89,9 +89,12 @@ class PlainScorer final : public Scorer {
   PlainScorer(Floats points, int64_t dim) : points_(points), dim_(dim) {}
 
   void score(Metric metric, const float* query, Rows rows, float* scores) override {
-    with_type(points_, [&](const auto* points) {
-      const auto row_of = [=, dim = dim_](int64_t i) { return points + rows[i] * dim; };
-      score_rows(metric, query, row_of, std::ssize(rows), dim_, scores);
+    with_metric(metric, [&](auto known_metric) {
+      with_type(points_, [&, dim = dim_](const auto* points) {
+        for (const uint32_t row : rows) {
+          *scores++ = score_of<known_metric()>(query, points + row * dim, dim);
+        }
+      });
     });
   }
 

@@ -7,6 +7,17 @@
 namespace torchpq::TORCHPQ_SET {
 namespace {
 
+// Four at a time, so that their sums overlap.
+template <Metric metric>
+[[gnu::flatten]] void score_each(const float* query, std::span<const float* const> vectors,
+                                 int64_t dim, float* scores) {
+  for (; vectors.size() >= 4; vectors = vectors.subspan(4), scores += 4) {
+    store(scores, scores_of<metric>(
+                      query, std::array{vectors[0], vectors[1], vectors[2], vectors[3]}, dim));
+  }
+  for (const float* vector : vectors) *scores++ = score_of<metric>(query, vector, dim);
+}
+
 // Decodes rows and scores them as plain vectors. A row that one query wants, others often want too,
 // so where a tile has several queries its decoded rows are kept, as far as L2 has room.
 class CodeScorer final : public Scorer {
@@ -40,7 +51,9 @@ class CodeScorer final : public Scorer {
         const bool copy = i > 0 && same_codes(row, rows[first + i - 1]);
         vectors[i] = copy ? vectors[i - 1] : decode(row, i);
       }
-      score_rows(metric, query, [&](int64_t i) { return vectors[i]; }, count, dim_, scores + first);
+      with_metric(metric, [&](auto known) {
+        score_each<known()>(query, std::span(vectors).first(count), dim_, scores + first);
+      });
     }
   }
 

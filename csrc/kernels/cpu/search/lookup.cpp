@@ -58,7 +58,7 @@ class ByteTable {
       const F32 least = splat(least_[sub]);
       for (int64_t vector = 0; vector < vectors; ++vector, to += kLanes) {
         const I32 levels = to_int(lesser((*costs++ - least) * scale, splat(255.0F)));
-        store(to, __builtin_convertvector(levels, Vector<uint8_t, kLanes>));
+        store(to, to_bytes(levels));
       }
     }
   }

@@ -20,6 +20,12 @@ inline LaneSet at_most(F32 a, F32 b) { return _mm256_movemask_ps(_mm256_cmp_ps(a
 
 inline F32 from_float16(Halves halves) { return _mm256_cvtph_ps(std::bit_cast<__m128i>(halves)); }
 
+inline Bytes to_bytes(I32 values) {
+  const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(raw(values)),
+                                         _mm256_extracti128_si256(raw(values), 1));
+  return std::bit_cast<Bytes>(_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+}
+
 inline F32 load_first(const float* from, int64_t count) {
   return _mm256_maskload_ps(from, raw(I32{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int32_t>(count)));
 }

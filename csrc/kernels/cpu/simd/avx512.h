@@ -22,6 +22,8 @@ inline F32 from_float16(Halves halves) {
   return _mm512_maskz_cvtph_ps(kAllLanes, std::bit_cast<__m256i>(halves));
 }
 
+inline Bytes to_bytes(I32 values) { return __builtin_convertvector(values, Bytes); }
+
 inline F32 load_first(const float* from, int64_t count) {
   return _mm512_maskz_loadu_ps(_bzhi_u32(kAllLanes, count), from);
 }

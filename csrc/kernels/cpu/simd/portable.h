@@ -24,6 +24,11 @@ inline F32 from_float16(Halves halves) {
                             (bits & 0x8000) << 16);
 }
 
+// For values of 0 to 255. In one step GCC would take the lanes one by one.
+inline Bytes to_bytes(I32 values) {
+  return __builtin_convertvector(__builtin_convertvector(values, Halves), Bytes);
+}
+
 // The first `count` lanes, the rest zero. Nothing beyond them is read.
 inline F32 load_first(const float* from, int64_t count) {
   return F32{count > 0 ? from[0] : 0, count > 1 ? from[1] : 0, count > 2 ? from[2] : 0,

@@ -24,6 +24,8 @@ using U8 = Vector<uint8_t>;
 // The bits of kLanes 16-bit floats.
 using Halves = Vector<uint16_t, kLanes>;
 
+using Bytes = Vector<uint8_t, kLanes>;
+
 // Bit i speaks of lane i.
 using LaneSet = uint32_t;
 constexpr LaneSet kAllLanes = (LaneSet{1} << kLanes) - 1;

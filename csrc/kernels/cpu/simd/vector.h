@@ -88,17 +88,15 @@ V shuffle(V a, V b) {
 // Combines all lanes, in a fixed tree.
 template <class V, class Combine>
 auto reduce(V values, Combine combine) {
-  if constexpr (std::is_arithmetic_v<V>) {
-    return values;
-  } else if constexpr (kLanesOf<V> == 2) {
+  if constexpr (kLanesOf<V> == 2) {
     return combine(values[0], values[1]);
   } else {
-    using Half = Vector<std::remove_cvref_t<decltype(values[0])>, kLanesOf<V> / 2>;
-    struct Both {
-      Half low, high;
-    };
-    const auto [low, high] = std::bit_cast<Both>(values);
-    return reduce(combine(low, high), combine);
+    // Lane by lane: a cast to two halves would make GCC keep the caller's sum in memory.
+    return [&]<int... lane>(std::integer_sequence<int, lane...>) {
+      using Half = Vector<std::remove_cvref_t<decltype(values[0])>, sizeof...(lane)>;
+      return reduce(combine(Half{values[lane]...}, Half{values[lane + sizeof...(lane)]...}),
+                    combine);
+    }(std::make_integer_sequence<int, kLanesOf<V> / 2>{});
   }
 }
 
