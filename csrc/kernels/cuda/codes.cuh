@@ -72,6 +72,10 @@ struct Codes {
     if (bits != 8 || !in_vectors) words.open();
   }
 
+  __device__ int64_t start_of(uint32_t row) const {
+    return uint64_t{row} * static_cast<uint32_t>(bytes);
+  }
+
   __device__ uint32_t at(int64_t row, int sub) const {
     if (bits == 8) return data[row * bytes + sub];
     return from_words(row, sub);

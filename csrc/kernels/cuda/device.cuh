@@ -24,6 +24,13 @@ __device__ T* dynamic_shared() {
   return reinterpret_cast<T*>(dynamic_shared_memory);
 }
 
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// A value that all lanes share. Once told, the compiler keeps it out of each lane's registers.
+__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
 // The sum over each aligned group of `lanes` lanes, a power of two. The whole warp must call it.
 template <class T>
 __device__ T sum_over_lanes(T value, int lanes) {
@@ -52,6 +59,19 @@ __device__ inline float max_over_warp(float value) {
 
 __device__ inline void prefetch_line(const void* address) {
   asm("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// For data that is read once, so that it does not push a table out of the L1 cache.
+__device__ inline uint4 load_past_l1(const uint4* source) {
+  uint4 v;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(source));
+  return v;
 }
 
 // Division of a non-negative int by a divisor that is fixed on the host.
@@ -93,6 +113,15 @@ template <class Body>
 __device__ auto with_width(bool fours, const Body& body) {
   if (fours) return body(std::integral_constant<int, 4>{});
   return body(std::integral_constant<int, 1>{});
+}
+
+// Calls body with the first of the sizes that reaches `wanted`, or the last, as a constant.
+template <int kSize, int... kLarger, class Body>
+__device__ __forceinline__ void with_size(int wanted, const Body& body) {
+  if constexpr (sizeof...(kLarger) > 0) {
+    if (wanted > kSize) return with_size<kLarger...>(wanted, body);
+  }
+  body(std::integral_constant<int, kSize>{});
 }
 
 // Elements [first, first + 4) of a row, with zeros past its end.

@@ -1,6 +1,5 @@
-#include "kernels/cuda/search/bounded_scan.cuh"
 #include "kernels/cuda/search/exact_scan.cuh"
-#include "kernels/cuda/search/float_bound.cuh"
+#include "kernels/cuda/search/float_scan.cuh"
 #include "kernels/cuda/search/point_rows.cuh"
 #include "kernels/knn.h"
 
@@ -18,20 +17,15 @@ void search_points(CudaContext& context, const Knn& args, const T* points) {
   const PointScorer<T> scorer(queries, points);
   const Padding padding(dim, dim, dim);
   const double row = 1 + dim * (sizeof(T) + 2) / 64.0;
-  const RowCosts costs{row, 0, 2 * row, 2 * row, padding.steps(), false};
+  const RowCosts costs{
+      .exact_row = row, .rescore_row = 2 * row, .decode_row = 2 * row, .steps = padding.steps()};
 
   QueryList left;
   if (const auto plan =
           plan_bounded_scan(device, problem, costs, exact_scan_cycles(problem, costs))) {
     const Frame frame = measure_frame(context, {args.points, args.top.rows, dim}, padding);
-
-    const FloatBound bound{args.metric, Rounding(frame.positions)};
-    left = bounded_scan(
-        context, device, problem, *plan,
-        [&](const Problem& batch, int64_t first, const Workspace& workspace) {
-          prepare_pairs(context, batch, workspace, queries, first, frame);
-        },
-        PointRows(args.points, frame), bound, scorer);
+    left = bounded_float_scan(context, device, problem, *plan, frame, PointRows(args.points, frame),
+                              scorer);
   }
   exact_scan(context, device, problem, costs, scorer, left);
 }

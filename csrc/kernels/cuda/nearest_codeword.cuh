@@ -1,7 +1,7 @@
 // The nearest codeword of short sub-vectors. A block narrows one sub-codebook into shared memory;
-// each warp takes 32 rows at a time, one a lane. Tensor cores estimate all distances twice: first
-// for the smallest, then to mark those that the rounding bound cannot tell from it. A row with one
-// mark is done, and differences settle the others.
+// each warp takes 32 rows at a time, one a lane. Tensor cores estimate all distances, and keep the
+// least of each group of codewords. Differences then settle the groups that the rounding bound
+// cannot tell from the best, which is mostly one.
 #pragma once
 
 #include "kernels/cuda/keys.cuh"
@@ -26,7 +26,6 @@ struct Labels {
 
 struct Encoding {
   static constexpr int kThreads = 256, kWarps = kThreads / kWarp;
-  static constexpr int kRun = 32;  // codewords multiplied in one unrolled run
 
   Floats x;
   int64_t rows;
@@ -41,115 +40,108 @@ struct Encoding {
 // a row x is (x, 1, 1), so their product is |x - c|^2 - |x|^2.
 template <int kChunks>
 class NearestCodeword {
-  static constexpr int kDims = 8 * kChunks - 2, kRun = Encoding::kRun;
+  static constexpr int kDims = 8 * kChunks - 2;
+  static constexpr int kGroup = 8, kRun = 4 * kGroup;  // codewords of one lane, and of a product
+  static constexpr int kRoundRuns = 8;                 // so that a word has a bit for each group
   static constexpr float kLengthError = 0x1p-23f;  // twice the underflow of a length in two halves
+
+  // A warp's exchange holds its narrowed rows, or a round's least estimates. Padding spreads the
+  // latter over the banks.
+  static constexpr int kPaddedRows = kWarp + 2;
+  static constexpr int kExchange = std::max(kChunks * kWarp, (kRoundRuns * kPaddedRows));
 
  public:
   static constexpr int kMostDims = kDims;
 
-  static int64_t shared_bytes(int64_t ksub) {
-    return (round_up<int64_t>(ksub, kRun) + Encoding::kThreads) * kChunks * sizeof(uint4);
+  static int64_t shared_bytes(const Codebook& book) {
+    const int64_t codeword = kChunks + ceil_div<int64_t>(book.dsub, 4);
+    return (Encoding::kWarps * kExchange + round_up<int64_t>(book.ksub, kRun) * codeword) *
+           sizeof(uint4);
   }
 
   __device__ NearestCodeword(const Encoding& job, int64_t sub, float* centre)
       : job_(job),
-        sub_(sub),
         ksub_(static_cast<int>(job.codebook.ksub)),
         dsub_(static_cast<int>(job.codebook.dsub)),
         runs_(ceil_div(ksub_, kRun)),
         codewords_(job.codebook.data + sub * ksub_ * dsub_),
         centre_(centre),
-        own_(dynamic_shared<uint4>() + warp_id() * kChunks * kWarp),
-        table_(dynamic_shared<uint4>() + Encoding::kThreads * kChunks) {
+        exchange_(dynamic_shared<uint4>() + warp_id() * kExchange),
+        table_(dynamic_shared<uint4>() + Encoding::kWarps * kExchange),
+        exact_(reinterpret_cast<Four<float>*>(table_ + runs_ * kRun * kChunks)) {
     measure();
-    narrow_codewords();
+    store_codewords();
   }
 
-  // By a whole warp.
-  __device__ uint32_t nearest(int64_t row) const {
-    const int64_t first = (row * job_.codebook.m + sub_) * dsub_;
-    uint4 rows[kChunks];
-    const float squared = narrow_row(first, rows), length = quick_sqrt(squared);
-
-    // Estimates are not negative but for rounding, so they order as integers, three at a time.
-    int least[4] = {INT32_MAX, INT32_MAX, INT32_MAX, INT32_MAX};
+  // For the sub-vector at `place` among all (rows, m). By a whole warp.
+  __device__ uint32_t nearest(int64_t place) const {
+    Row own;
+    with_elements(job_.x, [&](const auto* x) { own.load(x + place * dsub_, dsub_, job_.fours); });
+    uint4 operands[kChunks];
+    const float squared = narrow(own, operands), length = quick_sqrt(squared);
     float starts[4];
-    share(squared, starts);
-    for (int run = 0; run < runs_; ++run) {
-      estimate(rows, run, starts, [&](int group, float front, float back) {
-        least[group] = __vimin3_s32(least[group], __float_as_int(front), __float_as_int(back));
-      });
-    }
-    const auto own = collect<int4>(least);
-    const float best = job_.rounding.largest_distance(
-                           length, __int_as_float(min(min(own.x, own.y), min(own.z, own.w)))) +
-                       kUnderflowingDistance * scale_;
-    const float limit = job_.rounding.largest_estimate(length, best) + kLengthError;
-    const bool bounded = finite_ && isfinite(limit) && best < 1e18f * scale_;
+    for (int i = 0; i < 4; ++i) starts[i] = __shfl_sync(kAllLanes, squared, 8 * i + lane_id() / 4);
 
-    share(squared - limit, starts);
-    Choice choice;
-    for (int first_run = 0; first_run < runs_; first_run += 4) {
-      uint32_t marks[4] = {};
-      const int runs = min(4, runs_ - first_run);
-      for (int run = first_run + runs - 1; run >= first_run; --run) {
-        estimate(rows, run, starts, [&](int group, float front, float back) {
-          marks[group] = push_sign(push_sign(marks[group], back), front);
-        });
-      }
-      // Bit 8r + 2i + e of word t is codeword 32r + 8i + 2t + e of these runs.
-      const uint4 words = collect<uint4>(marks);
-      if (!bounded) continue;
-      uint64_t front = words.x | uint64_t{words.y} << 32, back = words.z | uint64_t{words.w} << 32;
-      while (front | back) {
-        const bool in_front = front != 0;
-        const uint64_t marked = in_front ? front : back;
-        const int bit = __ffsll(marked) - 1;
-        (in_front ? front : back) = marked & (marked - 1);
-        consider(
-            choice, first,
-            first_run * kRun + (bit & 30) * 4 + (bit & 1) + (bit >> 5) * 2 + (in_front ? 0 : 4));
-      }
-    }
-    if (!bounded) {
+    int least = INT32_MAX;
+    Key best = kNoKey;
 #pragma unroll 1
-      for (int index = 0; index < ksub_; ++index) consider(choice, first, index);
+    for (int first_run = 0; first_run < runs_; first_run += kRoundRuns) {
+      int of_group[kWarp];
+      // Short runs cost less than a branch between them.
+      if (kChunks <= 2 && first_run + kRoundRuns <= runs_)
+        estimate_round<true>(operands, starts, first_run);
+      else
+        estimate_round<false>(operands, starts, first_run);
+      collect(of_group);
+      for (int i = 0; i < kWarp; i += 2) least = __vimin3_s32(least, of_group[i], of_group[i + 1]);
+      const float distance = job_.rounding.largest_distance(length, __int_as_float(least)) +
+                             kUnderflowingDistance * scale_;
+      const float limit = job_.rounding.largest_estimate(length, distance) + kLengthError;
+      uint32_t marks = 0;
+      for (int i = kWarp - 1; i >= 0; --i)
+        marks = push_sign(marks, __int_as_float(of_group[i]) - limit);
+      const bool bounded = finite_ && isfinite(limit) && distance < 1e18f * scale_;
+      if (!bounded) marks = ~0u >> 4 * max(0, first_run + kRoundRuns - runs_);
+      for (; marks != 0; marks &= marks - 1)
+        best = min(best, best_of_group(own, first_run * kRun + (__ffs(marks) - 1) * kGroup));
     }
-    return choice.best == kNoKey ? max(choice.only, 0) : row_of(choice.best);
+    return row_of(best);
   }
 
  private:
-  // The first candidate is not scored until there is a second.
-  struct Choice {
-    int only = -1;
-    Key best = kNoKey;
+  // A sub-vector in float32, with zeros past its end.
+  struct Row {
+    static constexpr int kFours = 2 * kChunks;
+    float values[4 * kFours];
+
+    template <class T>
+    __device__ void load(const T* x, int dsub, bool fours) {
+#pragma unroll
+      for (int i = 0; i < 4 * kFours; i += 4) {
+        const auto four = load_four(x, i, dsub, fours);
+        for (int j = 0; j < 4; ++j) values[i + j] = four[j];
+      }
+    }
   };
 
-  __device__ void consider(Choice& choice, int64_t first, int index) const {
-    if (index >= ksub_) return;
-    if (choice.only < 0) {
-      choice.only = index;
-      return;
+  // Neighbouring lanes take a group's codewords in different orders, and so different banks. A sum
+  // of squares orders as its bits do, with NaN last.
+  __device__ Key best_of_group(const Row& row, int first) const {
+    const int start = first + lane_id() % kGroup;
+    float sums[kGroup] = {};
+#pragma unroll
+    for (int four = 0; four < Row::kFours; ++four) {
+      if (four > 0 && 4 * four >= dsub_) break;
+      for (int i = 0; i < kGroup; ++i) {
+        const Four<float> codeword = exact_[four * runs_ * kRun + (start ^ i)];
+        for (int j = 0; j < 4; ++j)
+          sums[i] = add_term(sums[i], Metric::kL2, row.values[4 * four + j], codeword[j]);
+      }
     }
-    if (choice.best == kNoKey) choice.best = exact_key(job_, first, codewords_, choice.only);
-    choice.best = min(choice.best, exact_key(job_, first, codewords_, index));
-  }
-
-  __device__ __noinline__ static Key exact_key(const Encoding& job, int64_t first,
-                                               const float* codewords, int index) {
-    const int dsub = static_cast<int>(job.codebook.dsub);
-    float sum = 0;
-    with_elements(job.x, [&](const auto* x) {
-      with_width(job.fours, [&](auto width) {
-#pragma unroll 2
-        for (int i = 0; i < dsub; i += width) {
-          const auto own = load_piece<width>(x + first + i);
-          const auto codeword = load_piece<width>(codewords + index * dsub + i);
-          for (int j = 0; j < width; ++j) sum = add_term(sum, Metric::kL2, own[j], codeword[j]);
-        }
-      });
-    });
-    return make_key(grade_of_cost(sum), index);
+    Key best = kNoKey;
+    for (int i = 0; i < kGroup; ++i)
+      best = min(best, make_key(__float_as_uint(sums[i]), start ^ i));
+    return best;
   }
 
   // The centre is the mean codeword. The scale keeps each squared length below 2^14.
@@ -176,13 +168,21 @@ class NearestCodeword {
     finite_ = spread * scale_ <= 128;
   }
 
-  // The table is (runs, kChunks, lane, 4): lane 4g + t's word of codewords g, g + 8, g + 16, g
-  // + 24.
-  __device__ void narrow_codewords() const {
+  // The table is (runs, kChunks, lane, 4): lane 4g + t has word t of column g of four products.
+  // Codeword 8t + 2i + e of a run is column 2t + e of product i, so a lane's sums are of one
+  // group. The float32 copy is (fours, codewords), padded with codewords of NaN.
+  __device__ void store_codewords() const {
     for (int index = threadIdx.x; index < runs_ * kRun; index += Encoding::kThreads) {
+      for (int dim = 0; dim < round_up(dsub_, 4); ++dim) {
+        exact_[dim / 4 * runs_ * kRun + index].values[dim % 4] =
+            index >= ksub_ ? NAN
+            : dim < dsub_  ? codewords_[index * dsub_ + dim]
+                           : 0;
+      }
+      const int column = index % kRun / kGroup * 2 + index % 2;
       auto* words =
-          reinterpret_cast<uint32_t*>(table_ + index / kRun * kChunks * kWarp + index % 8 * 4) +
-          index % kRun / 8;
+          reinterpret_cast<uint32_t*>(table_ + index / kRun * kChunks * kWarp + column * 4) +
+          index % kGroup / 2;
       const auto store = [&](int word, uint32_t value) {
         words[4 * (word / 4 * kWarp + word % 4)] = value;
       };
@@ -206,50 +206,72 @@ class NearestCodeword {
   }
 
   // Makes matrix operands of the warp's rows. Returns this lane's row's squared length.
-  __device__ float narrow_row(int64_t first, uint4 (&rows)[kChunks]) const {
-    float values[8 * kChunks];
-    const auto load = [&](const auto* x) {
-#pragma unroll
-      for (int i = 0; i < 8 * kChunks; i += 4) {
-        const auto four = load_four(x + first, i, dsub_, job_.fours);
-        for (int j = 0; j < 4; ++j) values[i + j] = four[j];
-      }
-    };
-    with_elements(job_.x, load);
-
+  __device__ float narrow(const Row& row, uint4 (&operands)[kChunks]) const {
     float squared = 0;
     uint32_t words[4 * kChunks];
 #pragma unroll
     for (int i = 0; i < kDims; i += 2) {
-      words[i / 2] =
-          pack_halves((values[i] - centre_[i]) * scale_, (values[i + 1] - centre_[i + 1]) * scale_);
+      words[i / 2] = pack_halves((row.values[i] - centre_[i]) * scale_,
+                                 (row.values[i + 1] - centre_[i + 1]) * scale_);
       squared = add_squares(squared, words[i / 2]);
     }
     words[kDims / 2] = pack_halves(1, 1);
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kChunks; ++i)
-      own_[i * kWarp + lane_id()] = {words[4 * i], words[4 * i + 1], words[4 * i + 2],
-                                     words[4 * i + 3]};
+      exchange_[i * kWarp + lane_id()] = {words[4 * i], words[4 * i + 1], words[4 * i + 2],
+                                          words[4 * i + 3]};
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kChunks; ++i)
-      rows[i] = load_matrices(shared_address(own_ + i * kWarp + lane_id()));
+      operands[i] = load_matrices(shared_address(exchange_ + i * kWarp + lane_id()));
     return squared;
   }
 
-  // Calls use(group, front, back) with the estimates of row 8 * group + g against codewords
-  // 8i + 2t and 8i + 2t + 1 of a run, for i from 3 down to 0.
-  template <class Use>
-  __device__ void estimate(const uint4 (&rows)[kChunks], int run, const float (&starts)[4],
-                           const Use& use) const {
+  // Puts each row's least estimate in each group of a round in the exchange; infinity past the last
+  // run. Estimates are not negative but for rounding, so they order as integers, three at a time.
+  template <bool kWhole>
+  __device__ void estimate_round(const uint4 (&operands)[kChunks], const float (&starts)[4],
+                                 int first_run) const {
+    __syncwarp();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int least[4][4];  // (run, eight rows)
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int run = first_run + 4 * half + i;
+        for (int& value : least[i]) value = __float_as_int(INFINITY);
+        if (kWhole || run < runs_) estimate_run(operands, starts, run, least[i]);
+      }
+      for (int i = 0; i < 4; ++i) {
+        reinterpret_cast<int4*>(
+            exchange_)[(4 * half + lane_id() % 4) * kPaddedRows + 8 * i + lane_id() / 4] = {
+            least[0][i], least[1][i], least[2][i], least[3][i]};
+      }
+    }
+    __syncwarp();
+  }
+
+  // Those of the lane's own row.
+  __device__ void collect(int (&of_group)[kWarp]) const {
+#pragma unroll
+    for (int i = 0; i < kRoundRuns; ++i) {
+      const int4 of_run = reinterpret_cast<const int4*>(exchange_)[i * kPaddedRows + lane_id()];
+      int* first = of_group + i / 4 * 16 + i % 4;
+      first[0] = of_run.x, first[4] = of_run.y, first[8] = of_run.z, first[12] = of_run.w;
+    }
+  }
+
+  // Lowers least[i] to the estimates of row 8i + g against group t of a run.
+  __device__ void estimate_run(const uint4 (&rows)[kChunks], const float (&starts)[4], int run,
+                               int (&least)[4]) const {
     uint32_t words[kChunks][4];
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
       reinterpret_cast<uint4&>(words[c]) = table_[(run * kChunks + c) * kWarp + lane_id()];
     }
 #pragma unroll
-    for (int i = 3; i >= 0; --i) {
+    for (int i = 0; i < 4; ++i) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const auto operand = [&](int c) {
@@ -264,52 +286,44 @@ class NearestCodeword {
               words[c][i], words[c + 1][i]);
         }
         if constexpr (kChunks % 2 == 1) half_mma(sums, operand(kChunks - 1), words[kChunks - 1][i]);
-        use(2 * half, sums[0], sums[1]);
-        use(2 * half + 1, sums[2], sums[3]);
+        for (int h = 0; h < 2; ++h) {
+          least[2 * half + h] = __vimin3_s32(least[2 * half + h], __float_as_int(sums[2 * h]),
+                                             __float_as_int(sums[2 * h + 1]));
+        }
       }
     }
   }
 
-  // From each row's own lane to the four lanes that hold its estimates, and back.
-  __device__ static void share(float value, float (&of_group)[4]) {
-    for (int group = 0; group < 4; ++group)
-      of_group[group] = __shfl_sync(kAllLanes, value, 8 * group + lane_id() / 4);
-  }
-
-  template <class Vector, class Word>
-  __device__ Vector collect(const Word (&of_group)[4]) const {
-    __syncwarp();
-    for (int group = 0; group < 4; ++group)
-      reinterpret_cast<Word*>(own_)[group * kWarp + lane_id()] = of_group[group];
-    __syncwarp();
-    return reinterpret_cast<const Vector*>(own_)[lane_id()];
-  }
-
   const Encoding& job_;
-  int64_t sub_;
   int ksub_;
   int dsub_;
   int runs_;
   const float* codewords_;
   float* centre_;
-  uint4* own_;  // this warp's (kChunks, kWarp)
+  uint4* exchange_;
   uint4* table_;
+  Four<float>* exact_;
   float scale_;
   bool finite_;
 };
 
 // Neighbouring blocks take neighbouring sub-vectors of the same rows, which share cache lines.
 template <int kChunks>
-__global__ void __launch_bounds__(Encoding::kThreads, kChunks <= 2 ? 4 : 2)
+__global__ void __launch_bounds__(Encoding::kThreads, kChunks <= 2   ? 3
+                                                      : kChunks <= 5 ? 2
+                                                                     : 1)
     nearest_codeword_kernel(const __grid_constant__ Encoding job) {
   __shared__ __align__(16) float centre[8 * kChunks];
   const int64_t sub = blockIdx.x % job.codebook.m,
                 begin = blockIdx.x / job.codebook.m * job.block_rows;
-  const int64_t end = min(begin + job.block_rows, job.rows);
+  const int rows = static_cast<int>(min(job.block_rows, job.rows - begin));
   const NearestCodeword<kChunks> codewords(job, sub, centre);
-  for (int64_t row = begin + threadIdx.x; row - lane_id() < end; row += Encoding::kThreads) {
-    const uint32_t label = codewords.nearest(min(row, end - 1));
-    if (row < end) job.labels.set(row * job.codebook.m + sub, label);
+  for (int first = uniform(warp_id() * kWarp); first < rows; first += Encoding::kThreads) {
+    const int64_t place =
+        begin * job.codebook.m + sub +
+        uint64_t{min(first + lane_id(), rows - 1u)} * static_cast<uint32_t>(job.codebook.m);
+    const uint32_t label = codewords.nearest(place);
+    if (first + lane_id() < rows) job.labels.set(place, label);
   }
 }
 

@@ -66,8 +66,7 @@ void decode(CudaContext& context, const PqDecode& args) {
   slabs.codeword_units = static_cast<int>(args.codeword_bytes / kUnit);
 
   // The caches serve codewords of a whole sector well, and those of half a sector from L1. A slab
-  // in
-  // shared memory must span whole sectors of the output, and repay its loading.
+  // in shared memory must span whole sectors of the output, and repay its loading.
   const bool cached_well =
       args.codeword_bytes >= 32 ||
       (args.codeword_bytes >= 16 && ksub * slabs.row_units * kUnit <= 2 * kSlabBytes);

@@ -16,13 +16,11 @@ template <int kChunks>
 bool try_nearest_codeword(CudaContext& context, Floats x, int64_t rows, const Codebook& book,
                           Labels labels) {
   const Device device = Device::current();
-  const int64_t shared_bytes = NearestCodeword<kChunks>::shared_bytes(book.ksub);
+  const int64_t shared_bytes = NearestCodeword<kChunks>::shared_bytes(book);
   if (book.dsub > NearestCodeword<kChunks>::kMostDims || shared_bytes > device.block_shared_bytes)
     return false;
   bool fours = false;
-  with_elements(x, [&](const auto* data) {
-    fours = in_fours(data, book.dsub) && in_fours(book.data, book.dsub);
-  });
+  with_elements(x, [&](const auto* data) { fours = in_fours(data, book.dsub); });
   // Long blocks repay narrowing the codewords; short ones finish together.
   const int64_t share = ceil_div<int64_t>(rows * book.m, 16 * device.processors);
   const int64_t block_rows = round_up<int64_t>(std::min<int64_t>(share, 8192), Encoding::kThreads);

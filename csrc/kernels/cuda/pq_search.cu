@@ -1,7 +1,6 @@
-#include "kernels/cuda/search/bounded_scan.cuh"
 #include "kernels/cuda/search/code_rows.cuh"
 #include "kernels/cuda/search/exact_scan.cuh"
-#include "kernels/cuda/search/float_bound.cuh"
+#include "kernels/cuda/search/float_scan.cuh"
 #include "kernels/ivfpq_search.h"
 
 namespace torchpq {
@@ -12,11 +11,18 @@ RowCosts codeword_costs(const PqSearch& args, const Lists& lists, const NarrowLa
   const Codebook& book = args.codebook;
   const int64_t steps = layout.padding.steps();
   const double row = 4 + book.m / 2.0 + book.dim() * (book.dsub % 4 == 0 ? 0.25 : 0.6);
-  return {row, 100, row, 2 + 3.0 * steps, steps, args.metric == Metric::kL2 && !lists.flat()};
+  return {.exact_row = row,
+          .exact_list = 100,
+          .rescore_row = row,
+          .decode_row = 2 + 3.0 * steps,
+          .steps = steps,
+          .vector_per_pair = args.metric == Metric::kL2 || lists.flat(),
+          .table_bytes = layout.table_bytes()};
 }
 
 RowCosts with_table(RowCosts costs, const PqSearch& args, const Lists& lists, bool banked) {
   const Codebook& book = args.codebook;
+  costs.adc_bytes = round_up<int64_t>(book.m * book.ksub * sizeof(float), 16);
   const double table = book.ksub * book.dim() / 12.0;
   costs.exact_row = 0.5 + book.m * (banked || book.ksub <= kWarp ? 0.06 : 0.125);
   costs.exact_list =
@@ -39,11 +45,15 @@ void search_codes(CudaContext& context, const PqSearch& args, const Lists& lists
   const RowCosts direct = codeword_costs(args, lists, layout),
                  tabled = with_table(direct, args, lists, banked);
   const int64_t table_bytes =
-      book.m * book.ksub * sizeof(float) +
-      Selection::shared_bytes(ExactScan::kSmallestRound, ExactScan::kThreads) + 16;
+      tabled.adc_bytes + Selection::shared_bytes(ExactScan::kSmallestRound, ExactScan::kThreads);
   const bool use_table = table_bytes <= device.block_shared_bytes &&
                          exact_scan_cycles(problem, tabled) < exact_scan_cycles(problem, direct);
   const RowCosts& costs = use_table ? tabled : direct;
+  const auto with_exact_scorer = [&](const auto& body) {
+    if (!use_table) return body(by_codewords);
+    if (banked) return body(TableScorer<BankedTable>(queries, book, codes));
+    body(TableScorer<PlainTable>(queries, book, codes));
+  };
 
   QueryList left;
   const double rival =
@@ -53,23 +63,13 @@ void search_codes(CudaContext& context, const PqSearch& args, const Lists& lists
         context, {{book.data, Dtype::kFloat32}, book.ksub, static_cast<int>(book.dsub)},
         layout.padding);
     const CodeRows rows(context, book, codes, layout, frame);
-    const FloatBound bound{args.metric, Rounding(frame.positions)};
-    left = bounded_scan(
-        context, device, problem, *plan,
-        [&](const Problem& batch, int64_t first, const Workspace& workspace) {
-          prepare_pairs(context, batch, workspace, queries, first, frame);
-        },
-        rows, bound, by_codewords);
+    const auto scan = [&](const auto& scorer) {
+      left = bounded_float_scan(context, device, problem, *plan, frame, rows, scorer);
+    };
+    plan->rescoring.by_table ? with_exact_scorer(scan) : scan(by_codewords);
   }
-  if (use_table && banked) {
-    exact_scan(context, device, problem, costs, TableScorer<BankedTable>(queries, book, codes),
-               left);
-  } else if (use_table) {
-    exact_scan(context, device, problem, costs, TableScorer<PlainTable>(queries, book, codes),
-               left);
-  } else {
-    exact_scan(context, device, problem, costs, by_codewords, left);
-  }
+  with_exact_scorer(
+      [&](const auto& scorer) { exact_scan(context, device, problem, costs, scorer, left); });
 }
 
 }  // namespace

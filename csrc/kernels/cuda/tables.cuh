@@ -100,22 +100,22 @@ class BankedTable : PlainTable {
 
   __device__ static float look_up(const float* table, const Codes& codes, int64_t row) {
     const int lane = lane_id();
-    const auto* vectors = reinterpret_cast<const uint4*>(codes.data + row * codes.bytes);
+    const auto* vectors = reinterpret_cast<const uint4*>(codes.data + codes.start_of(row));
     float total = 0;
 #pragma unroll 1
     for (int block = 0; block < codes.m / kWarp; ++block) {
       const auto half = [&](int which) {
-        uint4 v = __ldcs(vectors + 2 * block + (which ^ lane / 16));
+        uint4 v = load_past_l1(vectors + 2 * block + (which ^ lane / 16));
         if (lane & 8) v = {v.z, v.w, v.x, v.y};
         return lane & 4 ? uint4{v.y, v.x, v.w, v.z} : v;
       };
       const uint4 front = half(0), back = half(1);
       const uint32_t words[] = {front.x, front.y, front.z, front.w, back.x, back.y, back.z, back.w};
-      const uint32_t own_bank = (block * kCodes * kWarp + lane) * sizeof(float);
+      // One dot product picks a code from its word and turns it into an address.
+      const uint32_t own_bank = shared_address(table + block * kCodes * kWarp + lane);
       const auto entry = [&](int j) {
-        const uint32_t code = __byte_perm(words[j / 4], 0, 0x4440 | (j ^ lane) % 4);
-        const uint32_t offset = (code * kWarp * 4 + own_bank) ^ j * 4;
-        return *reinterpret_cast<const float*>(reinterpret_cast<const char*>(table) + offset);
+        const uint32_t address = __dp4a(words[j / 4], 128u << (j ^ lane) % 4 * 8, own_bank ^ j * 4);
+        return *static_cast<const float*>(__cvta_shared_to_generic(address));
       };
       total += pairwise_sum<kWarp>(0, entry);
     }
@@ -143,13 +143,20 @@ class BankedTable : PlainTable {
          unit += blockDim.x / kWarp) {
       const int sub = unit / 8 * 8 + lane_id() / 4, first = unit % 8 * kWarp + lane_id() % 4;
       // Neighbours start in different halves of their cache lines, which are different banks.
-      const auto code = [&](int i) { return first + 4 * (i ^ (sub & 1)); };
-      const float* own = codebook_ + sub * kCodes * dsub_;
+      const int skew = sub & 1 ? 4 : 0;
+      const float* own = codebook_ + static_cast<uint32_t>((sub * kCodes + first) * dsub_);
+      const float* codewords[] = {own + static_cast<uint32_t>(skew * dsub_),
+                                  own + static_cast<uint32_t>((4 - skew) * dsub_)};
       float sums[kPerLane] = {};
       score_codewords<kWidth, kMetric>(
-          query, sub * dsub_, dsub_, [&](int i) { return own + code(i) * dsub_; }, sums);
+          query, sub * dsub_, dsub_,
+          [&](int i) {
+            return codewords[i % 2] + uint64_t{i / 2 * 8u} * static_cast<uint32_t>(dsub_);
+          },
+          sums);
+      float* entries = table + (sub / kWarp * kCodes + first) * kWarp + sub % kWarp;
       for (int i = 0; i < kPerLane; ++i)
-        table[(sub / kWarp * kCodes + code(i)) * kWarp + sub % kWarp] = sums[i];
+        entries[(i / 2 * 8 + (i % 2 ? 4 - skew : skew)) * kWarp] = sums[i];
     }
   }
 };

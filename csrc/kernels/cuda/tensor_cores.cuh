@@ -8,7 +8,7 @@
 
 namespace torchpq::cuda {
 
-enum class Operands { kFloat16, kBfloat16, kBits };
+enum class Operands { kFloat16, kBfloat16, kInt8, kBits };
 
 #define TORCHPQ_MMA(c, shape)                                                            \
   asm("mma.sync.aligned." shape " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
@@ -22,6 +22,8 @@ __device__ void mma(Sum* sums, uint4 a, uint32_t b0, uint32_t b1) {
     TORCHPQ_MMA("+f", "m16n8k16.row.col.f32.f16.f16.f32");
   } else if constexpr (kOperands == Operands::kBfloat16) {
     TORCHPQ_MMA("+f", "m16n8k16.row.col.f32.bf16.bf16.f32");
+  } else if constexpr (kOperands == Operands::kInt8) {
+    TORCHPQ_MMA("+r", "m16n8k32.row.col.s32.s8.s8.s32");
   } else {
     TORCHPQ_MMA("+r", "m16n8k256.row.col.s32.b1.b1.s32.and.popc");
   }
@@ -37,12 +39,7 @@ __device__ inline void half_mma(float* sums, uint2 a, uint32_t b) {
       : "r"(a.x), "r"(a.y), "r"(b));
 }
 
-__device__ inline uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
-// Each lane names 16 bytes. Lane 4g + t gets word t of those named by lanes g, g + 8, g + 16, g
-// + 24.
+// Each lane names 16 bytes. Word i of lane 4g + t is word t of those named by lane 8i + g.
 __device__ inline uint4 load_matrices(uint32_t address) {
   uint4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"

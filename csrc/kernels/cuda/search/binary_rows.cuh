@@ -1,102 +1,13 @@
-// Binary codes of any width and alignment as 16-byte chunks, and their part in both scans.
+// Binary codes on the tensor cores.
 #pragma once
 
-#include "kernels/cuda/codes.cuh"
-#include "kernels/cuda/search/row_tile.cuh"
+#include "kernels/cuda/search/binary_codes.cuh"
+#include "kernels/cuda/search/product_pass.cuh"
 
 namespace torchpq::cuda {
 
-__device__ inline int count_differences(uint4 a, uint4 b) {
-  return __popc(a.x ^ b.x) + __popc(a.y ^ b.y) + __popc(a.z ^ b.z) + __popc(a.w ^ b.w);
-}
-
-class BinaryCodes {
- public:
-  BinaryCodes(const uint8_t* data, int64_t rows, int64_t bytes)
-      : data_(data),
-        words_(data, rows * bytes),
-        bytes_(static_cast<int>(bytes)),
-        alignment_(bytes % 16 == 0 && aligned(data, 16) ? 16
-                   : bytes % 8 == 0 && aligned(data, 8) ? 8
-                                                        : 1) {}
-
-  __host__ __device__ int chunks() const { return ceil_div(bytes_, 16); }
-  __host__ __device__ int alignment() const { return alignment_; }
-
-  __device__ void open() { words_.open(); }
-  __device__ const uint8_t* row(int64_t index) const { return data_ + index * bytes_; }
-
-  // Zero past the end of the row. kAlignment must not exceed alignment().
-  template <int kAlignment>
-  __device__ uint4 chunk(int64_t index, int chunk) const {
-    const int left = bytes_ - 16 * chunk;
-    if (kAlignment == 16)
-      return left > 0 ? __ldg(reinterpret_cast<const uint4*>(row(index)) + chunk) : uint4{};
-    if (kAlignment == 8) {
-      const uint2* halves = reinterpret_cast<const uint2*>(row(index)) + 2 * chunk;
-      const uint2 front = left > 0 ? __ldg(halves) : uint2{},
-                  back = left > 8 ? __ldg(halves + 1) : uint2{};
-      return {front.x, front.y, back.x, back.y};
-    }
-    const auto word = [&](int i) {
-      const uint32_t kept = __funnelshift_lc(~0u, 0, 8 * max(0, min(left - 4 * i, 4)));
-      return words_.window(8 * (index * bytes_ + 16 * chunk + 4 * i)) & kept;
-    };
-    return {word(0), word(1), word(2), word(3)};
-  }
-
- private:
-  const uint8_t* data_;
-  Words words_;
-  int bytes_;
-  int alignment_;
-};
-
-#pragma nv_exec_check_disable
-template <class Body>
-__host__ __device__ void with_alignment(int alignment, const Body& body) {
-  if (alignment == 16) return body(std::integral_constant<int, 16>{});
-  if (alignment == 8) return body(std::integral_constant<int, 8>{});
-  body(std::integral_constant<int, 1>{});
-}
-
-template <int kAlignment>
-struct HammingScorer : Scorer {
-  BinaryCodes queries;
-  BinaryCodes codes;
-  int lanes;
-
-  HammingScorer(const BinaryCodes& queries, const BinaryCodes& codes)
-      : queries(queries),
-        codes(codes),
-        lanes(power_of_two(ceil_div(codes.chunks(), 2), 1, kWarp)) {}
-
-  __device__ void open() {
-    if (kAlignment == 1) queries.open(), codes.open();
-  }
-
-  __device__ Grade grade(int64_t query, int, uint32_t row, int rows) const {
-    int total = 0;
-#pragma unroll 1
-    for (int first = 0; first < codes.chunks(); first += 2 * lanes) {
-      const int chunk = first + (threadIdx.x & (lanes - 1));
-      const uint4 front = queries.chunk<kAlignment>(query, chunk),
-                  back = queries.chunk<kAlignment>(query, chunk + lanes);
-      const auto share = [&](uint32_t of) {
-        return count_differences(codes.chunk<kAlignment>(of, chunk), front) +
-               count_differences(codes.chunk<kAlignment>(of, chunk + lanes), back);
-      };
-      if (lanes == 1) return share(row);
-      total += share_rows(rows, lanes, [&](int holder) {
-        return sum_over_lanes(share(__shfl_sync(kAllLanes, row, holder)), lanes);
-      });
-    }
-    return total;
-  }
-};
-
-// The Rows of row_tile.cuh. A step is 256 bits and their complement, for queries too, so that the
-// popcount of the AND counts the bits that agree.
+// The Rows of product_pass.cuh. A step is 256 bits and their complement, for queries too, so that
+// the popcount of the AND counts the bits that agree.
 struct BinaryRows {
   static constexpr int kStepBits = 256;
 
@@ -117,6 +28,7 @@ struct BinaryRows {
   };
 
   __device__ void open() { codes.open(); }
+  __device__ void share_table(uint4*) {}
   __device__ void prefetch(int row) const { prefetch_line(codes.row(row)); }
 
   template <class Body>
@@ -125,32 +37,33 @@ struct BinaryRows {
   }
 };
 
-// The Bound of product_scan.cuh. Merit is the count of bits that agree, so nothing is rounded.
+// The Bound of product_pass.cuh. Merit is the count of bits that agree, so nothing is rounded. A
+// start is the count that is needed, and the terms, as signed bytes, take it off.
 struct HammingBound {
   using Sum = int;
-  static constexpr Operands kOperands = Operands::kBits;
-  static constexpr bool kHasRowTerm = false;
-  static constexpr int kNoMerit = 0;
+  static constexpr Operands kOperands = Operands::kBits, kTermOperands = Operands::kInt8;
+  static constexpr int kNoMerit = -1;
+  static constexpr uint32_t kHopelessStart = 4 * 127 * 128;  // above padded_bits
 
   uint32_t padded_bits;
 
   __device__ static float squares(uint4) { return 0; }
-  __device__ static uint4 row_term(float, bool, bool) { return {}; }
 
-  template <int kSums>
-  __device__ static void open(int (&sums)[kSums], uint32_t upper, uint32_t lower, TileChunks) {
-    for (int i = 0; i < kSums; ++i) pin(sums[i] = static_cast<int>(i & 2 ? lower : upper));
-    begin_products();
+  // Weights of -1 and -128. The third word takes kHopelessStart off a row that is not real.
+  __device__ static uint4 row_term(float, bool real, bool) {
+    return {0x80ff, 0x80808080, real ? 0 : 0x80808080, 0};
+  }
+
+  __device__ static uint4 query_term(uint32_t start) {
+    return {start % 128 | start / 128 % 4 << 8, start / 512 * 0x01010101, 0x7f7f7f7f, 0};
   }
 
   __device__ uint32_t start(float4, Grade threshold) const {
-    return min(threshold, padded_bits) - padded_bits;
+    return padded_bits - min(threshold, padded_bits);
   }
 
-  template <class Body>
-  __device__ void with_grader(const Body& body) const {
-    body([this](float4, int merit) { return padded_bits - merit; });
-  }
+  __device__ Grade sample_grade(int merit) const { return padded_bits - merit; }
+  __device__ static Grade threshold(float4, Grade sampled) { return sampled; }
 };
 
 }  // namespace torchpq::cuda

@@ -31,10 +31,12 @@ CodeRows::CodeRows(CudaContext& context, const Codebook& book, const Codes& code
       count_(layout.count),
       piece_(layout.piece()),
       by_pieces_(layout.padding.padded_width / piece_),
-      in_bytes_(layout.in_bytes(codes, piece_)) {
+      in_bytes_(layout.in_bytes(codes, piece_)),
+      table_chunks_(static_cast<int>(layout.table_bytes() / 16)) {
   const int64_t halves = layout.table_bytes() / sizeof(__half);
-  table_ = context.scratch<__half>(halves);
-  launch(context, narrow_codebook_kernel, thread_each(halves), book, layout, frame, piece_, table_);
+  auto* table = context.scratch<__half>(halves);
+  table_ = reinterpret_cast<const uint4*>(table);
+  launch(context, narrow_codebook_kernel, thread_each(halves), book, layout, frame, piece_, table);
 }
 
 }  // namespace torchpq::cuda

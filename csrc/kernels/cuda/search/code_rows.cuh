@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/codes.cuh"
 #include "kernels/cuda/search/frame.cuh"
-#include "kernels/cuda/search/row_tile.cuh"
+#include "kernels/cuda/search/product_pass.cuh"
 
 namespace torchpq::cuda {
 
@@ -48,7 +48,7 @@ using Bytes =
     std::tuple_element_t<std::countr_zero<unsigned>(kBytes),
                          std::tuple<uint8_t, uint16_t, uint32_t, unsigned long long, uint4>>;
 
-// The Rows of row_tile.cuh. The table is (pieces a row, 2^bits, piece).
+// The Rows of product_pass.cuh. The table is (pieces a row, 2^bits, piece).
 class CodeRows {
  public:
   // Launches the kernel that makes the table: the codebook in the frame, as float16.
@@ -56,9 +56,11 @@ class CodeRows {
            const NarrowLayout& layout, const Frame& frame);
 
   __device__ void open() { codes_.open(); }
-  __device__ void prefetch(int row) const {
-    prefetch_line(codes_.data + int64_t{row} * codes_.bytes);
+  __device__ void share_table(uint4* memory) {
+    for (int i = threadIdx.x; i < table_chunks_; i += blockDim.x) memory[i] = table_[i];
+    table_ = memory;
   }
+  __device__ void prefetch(int row) const { prefetch_line(codes_.data + codes_.start_of(row)); }
 
   template <class Body>
   __device__ void with_decoder(const Body& body) const {
@@ -79,25 +81,31 @@ class CodeRows {
 
     // Past the last code any will do: the table is zero there.
     __device__ Packed fetch(int row, int chunk) const {
-      const int64_t start = int64_t{row} * rows.codes_.bytes;
+      const int64_t start = rows.codes_.start_of(row);
       const int first = kPiece == 8 ? rows.by_pieces_.divide(chunk) : kPerChunk * chunk;
       if (!kBytes)
         return rows.codes_.words.window(8 * start + min(first, rows.count_ - 1) * rows.bits_);
-      return __ldg(reinterpret_cast<const Bytes<kPerChunk>*>(rows.codes_.data + start +
-                                                             min(first, rows.count_ - kPerChunk)));
+      const uint32_t offset = min(first, rows.count_ - kPerChunk);
+      return __ldg(reinterpret_cast<const Bytes<kPerChunk>*>(rows.codes_.data + offset + start));
     }
 
     __device__ uint4 decode(Packed packed, int chunk) const {
-      const int bits = kBytes ? 8 : rows.bits_;
+      const auto* table = reinterpret_cast<const Gathered*>(rows.table_);
       union {
         uint4 whole;
         Gathered pieces[kPerChunk];
       } decoded;
 #pragma unroll
       for (int i = 0; i < kPerChunk; ++i) {
-        const uint32_t entry =
-            ((kPerChunk * chunk + i) << bits) + (packed >> i * bits & ((1 << bits) - 1));
-        decoded.pieces[i] = __ldg(reinterpret_cast<const Gathered*>(rows.table_) + entry);
+        if constexpr (kBytes) {
+          // One instruction puts the code in the low byte of its entry.
+          const uint32_t entry =
+              __byte_perm(packed >> i / 4 * 32, kPerChunk * chunk << 8, 0x7650 + i % 4);
+          decoded.pieces[i] = (table + entry)[i << 8];
+        } else {
+          const uint32_t code = packed >> i * rows.bits_ & ((1 << rows.bits_) - 1);
+          decoded.pieces[i] = table[((kPerChunk * chunk + i) << rows.bits_) + code];
+        }
       }
       return decoded.whole;
     }
@@ -116,7 +124,8 @@ class CodeRows {
   int piece_;
   Divider by_pieces_;
   bool in_bytes_;
-  __half* table_;
+  int table_chunks_;
+  const uint4* table_;
 };
 
 }  // namespace torchpq::cuda

@@ -50,29 +50,51 @@ ExactScan plan_exact_scan(CudaContext& context, const Device& device, const Prob
 // Combines the blocks' partial results, if queries were split.
 void merge_parts(CudaContext& context, const ExactScan& scan);
 
-__device__ inline bool repeats_earlier_probe(const Lists& lists, int64_t query, int probe,
-                                             int list) {
-  if (probe == 0) return false;
-  bool found = false;
-#pragma unroll 1
-  for (int i = threadIdx.x; i < probe; i += blockDim.x)
-    found |= lists.probed(query * lists.nprobe + i) == list;
-  return __syncthreads_or(found);
+// A block's slice of a probed list. It has no rows if the probe is empty or repeats an earlier one.
+struct Visit {
+  int list;
+  RowRange rows;
+};
+
+// By a whole warp.
+__device__ inline Visit plan_visit(const ExactScan& scan, int64_t query, int probe, int slice,
+                                   int slices) {
+  const Lists& lists = scan.problem.lists;
+  const int list = lists.probed(query * lists.nprobe + probe);
+  if (list < 0) return {};
+  const RowRange rows = scan.slice(lists.rows_of(list), slice, slices);
+  bool repeated = false;
+  for (int i = lane_id(); i < probe; i += kWarp)
+    repeated |= lists.probed(query * lists.nprobe + i) == list;
+  return {list, __any_sync(kAllLanes, repeated) ? RowRange{} : rows};
+}
+
+template <class Scorer>
+__device__ void offer_rows(const Problem& problem, int64_t query, const Visit& visit,
+                           const Scorer& scorer, Selection& selection) {
+  constexpr int kLongestOffer = 1 << 30;
+  for (int64_t first = visit.rows.begin; first < visit.rows.end; first += kLongestOffer) {
+    const auto row_at = [row = static_cast<uint32_t>(first)](int i) { return row + i; };
+    const auto grade_at = [&](int i, int lanes) {
+      return scorer.grade(query, visit.list, row_at(i), lanes);
+    };
+    selection.offer<Scorer::kUnroll>(
+        static_cast<int>(min(visit.rows.end - first, int64_t{kLongestOffer})),
+        problem.mask ? problem.mask + first : nullptr, grade_at, row_at);
+  }
 }
 
 template <class Scorer>
 __global__ void __launch_bounds__(ExactScan::kThreads, Scorer::kResidentBlocks)
     exact_scan_kernel(const __grid_constant__ ExactScan scan, Scorer scorer) {
-  constexpr int kLongestOffer = 1 << 30;
+  constexpr int kWarps = ExactScan::kThreads / kWarp;
+  __shared__ Visit visits[kWarps];
   const int64_t queries = scan.queries();
   if (queries == 0) return;
   const Problem& problem = scan.problem;
-  const Lists& lists = problem.lists;
-  const int nprobe = static_cast<int>(lists.nprobe), parts = scan.parts(queries),
+  const int nprobe = static_cast<int>(problem.lists.nprobe), parts = scan.parts(queries),
             probe_parts = max(1, min(nprobe, parts));
-
   scorer.open();
-
   for (int64_t item = blockIdx.x; item < queries * parts; item += gridDim.x) {
     const int64_t index = parts == 1 ? item : static_cast<uint32_t>(item) / parts,
                   query = scan.query(index);
@@ -81,23 +103,25 @@ __global__ void __launch_bounds__(ExactScan::kThreads, Scorer::kResidentBlocks)
     Selection selection(dynamic_shared<char>() + scorer.shared_bytes(), scan.k,
                         last + (scan.begin > 0 && last != kNoKey));
     bool new_query = true;
-    for (int probe = part % probe_parts; probe < nprobe && last != kNoKey; probe += probe_parts) {
-      const int list = lists.probed(query * nprobe + probe);
-      if (list < 0) continue;
-      const RowRange rows =
-          scan.slice(lists.rows_of(list), part / probe_parts, parts / probe_parts);
-      if (repeats_earlier_probe(lists, query, probe, list) || rows.size() == 0) continue;
-      scorer.enter(query, list, new_query);
-      new_query = false;
-      for (int64_t first = rows.begin; first < rows.end; first += kLongestOffer) {
-        const auto row_at = [row = static_cast<uint32_t>(first)](int i) { return row + i; };
-        const auto grade_at = [&](int i, int lanes) {
-          return scorer.grade(query, list, row_at(i), lanes);
-        };
-        selection.offer<Scorer::kUnroll>(
-            static_cast<int>(min(rows.end - first, int64_t{kLongestOffer})),
-            problem.mask ? problem.mask + first : nullptr, grade_at, row_at);
+    const int probes = last == kNoKey ? 0 : ceil_div(nprobe - part % probe_parts, probe_parts);
+    for (int i = 0; i < probes; ++i) {
+      // Each warp plans one of the next visits, so that they share the wait for memory.
+      if (i % kWarps == 0) {
+        if (i > 0) __syncthreads();
+        if (i + warp_id() < probes) {
+          const Visit own =
+              plan_visit(scan, query, part % probe_parts + (i + warp_id()) * probe_parts,
+                         part / probe_parts, parts / probe_parts);
+          if (lane_id() == 0) visits[warp_id()] = own;
+        }
+        __syncthreads();
       }
+      const Visit& visit = visits[i % kWarps];
+      if (visit.rows.size() == 0) continue;
+      scorer.prefetch(visit.rows);
+      scorer.enter(query, visit.list, new_query);
+      new_query = false;
+      offer_rows(problem, query, visit, scorer, selection);
     }
     const SortedKeys best = selection.finish();
     if (parts == 1) {

@@ -11,6 +11,7 @@ struct PairPreparation {
   Workspace workspace;
   FloatQueries queries;  // from the batch's first
   Frame frame;
+  int warp_pairs;
 };
 
 // One lane's share of a pair. kDense: vectors need no padding but at their end, and come in Fours.
@@ -114,18 +115,26 @@ __global__ void __launch_bounds__(kThreads, 4)
   if (grid_thread() == 0) *job.frame.scale = scale;
   const int nprobe = static_cast<int>(job.batch.lists.nprobe),
             pairs = static_cast<int>(job.batch.queries) * nprobe;
-  for (int own = static_cast<int>(grid_thread() / kPairLanes); own - lane_id() / kPairLanes < pairs;
-       own += gridDim.x * (kThreads / kPairLanes)) {
-    const int pair = min(own, pairs - 1), query = by_nprobe.divide(pair),
-              list = job.batch.lists.probed(pair);
-    const int place = own < pairs ? workspace.grouping.place(pair, list) : -1;
+  // Each lane looks one of its warp's pairs up, so that they share the wait.
+  const int first = static_cast<int>(grid_thread() / kWarp) * job.warp_pairs;
+  if (first >= pairs) return;
+  const int looked_up = min(first + lane_id(), pairs - 1),
+            its_list = job.batch.lists.probed(looked_up);
+  const int its_place =
+      first + lane_id() < pairs ? workspace.grouping.place(looked_up, its_list) : -1;
+#pragma unroll 1
+  for (int i = lane_id() / kPairLanes; i < job.warp_pairs; i += kWarp / kPairLanes) {
+    const int query = by_nprobe.divide(min(first + i, pairs - 1)),
+              list = __shfl_sync(kAllLanes, its_list, i),
+              place = __shfl_sync(kAllLanes, its_place, i);
     const PairLane<kDense> lane{job, job.queries.at(query, max(list, 0)), scale};
     float4 terms;
     const bool bounded = job.queries.metric == Metric::kL2
                              ? lane.prepare_l2(place, terms)
-                             : lane.prepare_ip(own == query * nprobe ? query : -1, terms);
+                             : lane.prepare_ip(first + i == query * nprobe ? query : -1, terms);
     if (place < 0 || threadIdx.x % kPairLanes != 0) continue;
-    workspace.enter_pair(place, query, terms);
+    workspace.enter_pair(place, {query, FloatBound::sample_start(job.queries.metric, terms)},
+                         terms);
     if (!bounded) *workspace.candidate_count(query) = Workspace::kOverflowed;
   }
 }
@@ -134,13 +143,14 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 void prepare_pairs(CudaContext& context, const Problem& batch, const Workspace& workspace,
                    const FloatQueries& queries, int64_t first_query, const Frame& frame) {
-  PairPreparation job{batch, workspace, queries, frame};
+  const int64_t pairs = batch.queries * batch.lists.nprobe;
+  const int warp_pairs =
+      power_of_two(pairs / (64 * Device::current().processors), kWarp / kPairLanes, kWarp);
+  PairPreparation job{batch, workspace, queries, frame, warp_pairs};
   job.queries.values += first_query * queries.dim;
   const bool dense = queries.in_fours() && frame.padding.width == frame.padding.padded_width;
-  const int64_t blocks =
-      ceil_div<int64_t>(batch.queries * batch.lists.nprobe * kPairLanes, kThreads);
   launch(context, dense ? prepare_pairs_kernel<true> : prepare_pairs_kernel<false>,
-         {std::min<int64_t>(blocks, 8 * Device::current().processors), kThreads}, job,
+         {ceil_div<int64_t>(pairs, warp_pairs * kThreads / kWarp), kThreads}, job,
          Divider(batch.lists.nprobe));
 }
 

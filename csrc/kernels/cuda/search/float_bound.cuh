@@ -1,4 +1,4 @@
-// The Bound of product_scan.cuh for float rows, and the narrowing of their queries.
+// The Bound of product_pass.cuh for float rows, and the narrowing of their queries.
 #pragma once
 
 #include "kernels/cuda/search/frame.cuh"
@@ -14,9 +14,9 @@ namespace torchpq::cuda {
 //   ip terms: the product with centroid and centre, its rounding error, and the score of merit 1
 struct FloatBound {
   using Sum = float;
-  static constexpr Operands kOperands = Operands::kFloat16;
-  static constexpr bool kHasRowTerm = true;
+  static constexpr Operands kOperands = Operands::kFloat16, kTermOperands = Operands::kBfloat16;
   static constexpr float kLargestStart = 1e30f, kNoMerit = -kLargestStart;
+  static constexpr uint32_t kHopelessStart = std::bit_cast<uint32_t>(-kLargestStart);
   static constexpr float kQueryLength = 256;
 
   Metric metric;
@@ -41,18 +41,9 @@ struct FloatBound {
     return {parts.x, parts.y, kOnes.x, kOnes.y};
   }
 
-  template <int kSums>
-  __device__ static void open(float (&sums)[kSums], uint32_t upper, uint32_t lower,
-                              TileChunks terms) {
-    const auto word = [](uint32_t start) {
-      const uint2 parts = split(__uint_as_float(start));
-      const int t = lane_id() % 4;
-      return t == 0 ? kOnes.x : t == 1 ? kOnes.y : t == 2 ? parts.x : parts.y;
-    };
-    uint4 operand{word(upper), word(lower), 0, 0};
-    pin(operand);
-    begin_products();
-    multiply<Operands::kBfloat16>(sums, operand, terms);
+  __device__ static uint4 query_term(uint32_t start) {
+    const uint2 parts = split(__uint_as_float(start));
+    return {kOnes.x, kOnes.y, parts.x, parts.y};
   }
 
   __device__ uint32_t start(float4 terms, Grade threshold) const {
@@ -65,25 +56,31 @@ struct FloatBound {
       start = (cost + terms.x + terms.y) / terms.z;
       start += 2 * rounding.sum * fabsf(start);
     }
-    return __float_as_uint(fmaxf(fminf(start, kLargestStart), -kLargestStart));
+    return clamped(start);
   }
 
-  template <class Body>
-  __device__ void with_grader(const Body& body) const {
-    if (metric == Metric::kIp) {
-      return body([](float4 terms, float merit) {
-        return grade_of_cost(terms.y - fmaf(merit, terms.z, terms.x));
-      });
-    }
-    body([this](float4 terms, float merit) {
-      const float distance =
-          rounding.largest_distance(terms.y, terms.x - 2 * merit) * terms.w + kUnderflowingDistance;
-      return grade_of_cost(distance * distance);
-    });
+  // Merit is then minus half the squared distance, or the whole product.
+  __device__ static uint32_t sample_start(Metric metric, float4 terms) {
+    return clamped(metric == Metric::kL2 ? -0.5f * terms.x : terms.x / terms.z);
+  }
+
+  __device__ static Grade sample_grade(float merit) { return grade_of_cost(-merit); }
+
+  __device__ Grade threshold(float4 terms, Grade sampled) const {
+    const float loss = cost_of_grade(sampled);
+    if (metric == Metric::kIp)
+      return grade_of_cost(fmaf(loss, terms.z, terms.y + 2 * rounding.sum * fabsf(terms.x)));
+    const float distance =
+        rounding.largest_distance(terms.y, 2 * loss) * terms.w + kUnderflowingDistance;
+    return grade_of_cost(distance * distance);
   }
 
  private:
   static constexpr uint2 kOnes = {0x3f803f80, 0x3f80};
+
+  __device__ static uint32_t clamped(float start) {
+    return __float_as_uint(fmaxf(fminf(start, kLargestStart), -kLargestStart));
+  }
 
   __device__ static uint2 split(float value) {
     const auto head = [](float of) { return __float_as_uint(of) & 0xffff0000; };

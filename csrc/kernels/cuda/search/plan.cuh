@@ -9,14 +9,17 @@ namespace torchpq::cuda {
 
 // The bounded scan multiplies vectors in steps of four 16-byte chunks.
 constexpr int kStepBytes = 64;
-constexpr int kTileQueries = 64;  // that a warpgroup, four warps, multiplies at once
+constexpr int kStageSteps = 4;       // that a lane holds in registers at once
+constexpr int kOperandVectors = 64;  // that a warpgroup, four warps, multiplies with a tile
 constexpr int kWarpgroup = 4 * kWarp;
 constexpr int kMostTileRows = 256;
-constexpr int kMostSlots = 256;
+constexpr int kMostSlots = 1024;
 constexpr int kMostRescoreThreads = 512;
 
-// A decoded row has two more chunks, for a bound's row term.
-constexpr int kTermChunks = 2;
+constexpr int kQueryTileThreads = 4 * kWarpgroup;
+constexpr int kQueriesAtOnce = 128, kQueryGranule = 32, kMostTileQueries = 1024;
+constexpr int kQueuedHits = 128;  // a warp
+constexpr int kHitQueueBytes = kQueryTileThreads / kWarp * kQueuedHits * sizeof(uint32_t);
 
 // What one kind of row costs, in cycles of one multiprocessor.
 struct RowCosts {
@@ -25,7 +28,9 @@ struct RowCosts {
   double rescore_row;  // a scattered row
   double decode_row;   // a row in the bounded scan
   int64_t steps;
-  bool vector_per_pair;
+  bool vector_per_pair = true;  // or one a query, which its pairs share
+  int64_t table_bytes = 0;      // that decoding gathers from
+  int64_t adc_bytes = 0;  // of the table that the exact scan builds on entering a list, if any
 };
 
 // One pass of the bounded scan. Its work comes in items of some of a list's rows by some of its
@@ -34,21 +39,41 @@ struct Pass {
   int shift;  // one row in 2^shift is seen
   int item_rows;
   int item_pairs;
+  int row_granule, pair_granule;  // a list is cut at multiples of these
+};
+
+// The launch of row_tile_pass.cuh.
+struct RowTiles {
+  int rows;
+  int threads;
+  int blocks;
+  int shared_bytes;
+};
+
+// The launch of query_tile_pass.cuh, which makes the full pass unless `capacity` is 0.
+struct QueryTiles {
+  int capacity;  // queries
+  int blocks;
+  int table_offset;  // in shared memory; 0 if the table stays in global memory
+  int shared_bytes;
+};
+
+struct Rescoring {
+  double cycles;  // a query
+  bool by_table;  // with the exact scan's scorer
 };
 
 struct BoundedPlan {
   int steps;
   bool vector_per_pair;
-  int threads;
-  int blocks;
-  int tile_rows;
-  int shared_bytes;
+  RowTiles row_tiles;
+  QueryTiles query_tiles;
   Pass passes[2];   // the full pass, and the sample pass that comes before it
   int sample_rank;  // the place in the sample that becomes the threshold
   int slots;
-  int capacity;           // candidates a query
-  double rescore_cycles;  // a query
-  int64_t batch;          // queries that share the scratch memory
+  int capacity;  // candidates a query
+  Rescoring rescoring;
+  int64_t batch;  // queries that share the scratch memory
 };
 
 // A launch keeps every multiprocessor waiting.

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "kernels/cuda/search/frame.cuh"
-#include "kernels/cuda/search/row_tile.cuh"
+#include "kernels/cuda/search/product_pass.cuh"
 
 namespace torchpq::cuda {
 
-// The Rows of row_tile.cuh.
+// The Rows of product_pass.cuh.
 class PointRows {
  public:
   PointRows(Floats points, const Frame& frame)
@@ -18,6 +18,7 @@ class PointRows {
   }
 
   __device__ void open() { scale_ = *scale_source_; }
+  __device__ void share_table(uint4*) {}
   __device__ void prefetch(int) const {}
 
   template <class Body>

@@ -106,7 +106,7 @@ struct QueryList {
 
 // A scorer gives the exact grades of rows; each thread owns a copy. It replaces these defaults, and
 // adds grade(query, list, row, rows). A whole warp calls that with a row in each lane, of which
-// the first `rows` count. One that needs enter() cannot rescore, where lanes differ in their list.
+// the first `rows` count. One that needs enter() can rescore only a flat search.
 struct Scorer {
   static constexpr int kUnroll = 1;
   static constexpr int kResidentBlocks = 2;  // of the exact scan, which limits registers
@@ -115,6 +115,7 @@ struct Scorer {
   __device__ void open() {}
 
   // By the whole block, before rows of one list.
+  __device__ void prefetch(RowRange) const {}
   __device__ void enter(int64_t /*query*/, int /*list*/, bool /*new_query*/) {}
 };
 

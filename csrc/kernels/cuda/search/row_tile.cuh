@@ -1,23 +1,11 @@
 // A tile of a list's rows, decoded into shared memory for the tensor cores.
-//
-// Rows describes one kind of row:
-//   void open()                      once a thread
-//   void prefetch(int row)
-//   void with_decoder(body)          calls body(decoder), which has two stages so that loads
-//   overlap:
-//     auto fetch(int row, int chunk)
-//     uint4 decode(fetched, int chunk)
 #pragma once
 
-#include "kernels/cuda/search/schedule.cuh"
-#include "kernels/cuda/search/tile_product.cuh"
+#include "kernels/cuda/search/product_pass.cuh"
 
 namespace torchpq::cuda {
 
 struct RowTile {
-  // Bit 2j + e of lane t's mask stands for row 8j + 2t + e, as in its sums.
-  using Mask = uint64_t;
-
   const Problem& problem;
   const BoundedPlan& plan;
   const Item& item;
@@ -29,30 +17,24 @@ struct RowTile {
         plan(plan),
         item(item),
         begin(begin),
-        rows(min(plan.tile_rows, round_up(item.end - begin, 64))) {}
-
-  __device__ static int index_of_bit(int bit, int t) { return bit / 2 * 8 + 2 * t + bit % 2; }
-
-  __device__ TileChunks chunks() const {
-    return {shared_address(dynamic_shared<uint4>()), 16u * rows};
-  }
+        rows(min(plan.row_tiles.rows,
+                 round_up(item.end - begin, item.end - begin <= 32 ? 16 : 64))) {}
 
   // This lane's mask of the rows that exist and are allowed, after decode() and a barrier.
-  __device__ static Mask real_rows() { return masks()[lane_id() % 4]; }
+  __device__ static TileMask real_rows() { return masks()[lane_id() % 4]; }
 
   // By the whole block. Lane 8c + r of a warp makes chunk c of each step of rows r and r + 8.
   template <class Bound, class Decoder>
   __device__ void decode(const Decoder& decoder, const Bound& bound, bool sample) const {
-    constexpr int kSteps = 4;
     const int part = lane_id() / 8, stride = blockDim.x / 2;
     const auto chunk = [&](int step) { return 4 * min(step, plan.steps - 1) + part; };
-    decltype(decoder.fetch(0, 0)) fetched[kSteps][2];
+    decltype(decoder.fetch(0, 0)) fetched[kStageSteps][2];
     const auto fetch = [&](int first, int step) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int row = min(item.row_at(begin + first + 8 * i), item.list_end - 1);
 #pragma unroll
-        for (int j = 0; j < kSteps; ++j) fetched[j][i] = decoder.fetch(row, chunk(step + j));
+        for (int j = 0; j < kStageSteps; ++j) fetched[j][i] = decoder.fetch(row, chunk(step + j));
       }
     };
     fetch(16 * warp_id() + lane_id() % 8, 0);
@@ -62,34 +44,28 @@ struct RowTile {
       const bool real[] = {is_real(first), is_real(first + 8)};
       float squares[2] = {};
 #pragma unroll 1
-      for (int step = 0; step < plan.steps; step += kSteps) {
-        uint4 decoded[2 * kSteps];
+      for (int step = 0; step < plan.steps; step += kStageSteps) {
+        uint4 decoded[2 * kStageSteps];
 #pragma unroll
-        for (int j = 0; j < 2 * kSteps; ++j)
+        for (int j = 0; j < 2 * kStageSteps; ++j)
           decoded[j] = decoder.decode(fetched[j / 2][j % 2], chunk(step + j / 2));
-        const bool wraps = step + kSteps >= plan.steps;
-        fetch(wraps ? first + stride : first, wraps ? 0 : step + kSteps);
+        const bool wraps = step + kStageSteps >= plan.steps;
+        fetch(wraps ? first + stride : first, wraps ? 0 : step + kStageSteps);
 #pragma unroll
-        for (int j = 0; j < 2 * kSteps; ++j) {
+        for (int j = 0; j < 2 * kStageSteps; ++j) {
           const float added = Bound::squares(decoded[j]);
           squares[j % 2] += step + j / 2 < plan.steps ? added : 0;
-          column[(kTermChunks + chunk(step + j / 2)) * rows + 8 * (j % 2)] = decoded[j];
+          column[(1 + chunk(step + j / 2)) * rows + 8 * (j % 2)] = decoded[j];
         }
       }
       for (int i = 0; i < 2; ++i) {
         for (const int lanes : {8, 16}) squares[i] += __shfl_xor_sync(kAllLanes, squares[i], lanes);
-        const uint4 term = bound.row_term(squares[i], real[i], sample);
-        if (part < kTermChunks) column[part * rows + 8 * i] = part == 0 ? term : uint4{};
-        // Without a term to sink it, a row that is not real would pass for a good one.
-        if (!Bound::kHasRowTerm && sample && !real[i]) {
-          for (int step = 0; step < plan.steps; ++step)
-            column[(kTermChunks + 4 * step + part) * rows + 8 * i] = {};
-        }
+        if (part == 0) column[8 * i] = bound.row_term(squares[i], real[i], sample);
       }
     }
     if (warp_id() < 4) {
-      const Mask low = __ballot_sync(kAllLanes, is_real(index_of_bit(lane_id(), warp_id())));
-      const Mask high =
+      const TileMask low = __ballot_sync(kAllLanes, is_real(index_of_bit(lane_id(), warp_id())));
+      const TileMask high =
           __ballot_sync(kAllLanes, is_real(index_of_bit(kWarp + lane_id(), warp_id())));
       if (lane_id() == 0) masks()[warp_id()] = high << 32 | low;
     }
@@ -104,8 +80,8 @@ struct RowTile {
   }
 
  private:
-  __device__ static Mask* masks() {
-    __shared__ Mask of_lane[4];
+  __device__ static TileMask* masks() {
+    __shared__ TileMask of_lane[4];
     return of_lane;
   }
 

@@ -56,16 +56,17 @@ __device__ inline Item list_item(const Pass& pass, int list, int64_t index, int 
   const int seen = positions(pass, rows), row_parts = ceil_div(seen, pass.item_rows),
             pair_parts = ceil_div(pairs, pass.item_pairs);
   if (index >= int64_t{row_parts} * pair_parts) return {-1};
+  const int height = round_up(ceil_div(seen, row_parts), pass.row_granule),
+            length = round_up(ceil_div(pairs, pair_parts), pass.pair_granule);
   const int pair_part = static_cast<int>(index / row_parts),
-            begin = static_cast<int>(index - int64_t{pair_part} * row_parts) * pass.item_rows;
-  const int length = round_up(ceil_div(pairs, pair_parts), 2 * kTileQueries);
+            begin = static_cast<int>(index - int64_t{pair_part} * row_parts) * height;
   return {list,
           first_pair + pair_part * length,
           first_pair + min(pairs, (pair_part + 1) * length),
           static_cast<int>(rows.begin),
           static_cast<int>(rows.end),
           begin,
-          min(seen, begin + pass.item_rows),
+          min(seen, begin + height),
           pass.shift};
 }
 

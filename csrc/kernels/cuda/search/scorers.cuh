@@ -140,6 +140,12 @@ struct TableScorer : Scorer {
 
   __device__ void open() { codes.open(); }
 
+  // No further than the L2 cache: L1 barely holds the codebook.
+  __device__ void prefetch(RowRange rows) const {
+    const int64_t byte = rows.begin * codes.bytes + 128 * threadIdx.x;
+    if (byte < rows.end * codes.bytes) prefetch_to_l2(codes.data + byte);
+  }
+
   __device__ void enter(int64_t query, int list, bool new_query) {
     Query own = queries.at(query, list);
     if (queries.metric == Metric::kIp && own.centroid) {
@@ -154,7 +160,7 @@ struct TableScorer : Scorer {
 
   // A warp goes through its rows from the last, one at a time, so it asks for the next ones early.
   __device__ Grade grade(int64_t, int, uint32_t row, int) const {
-    prefetch_line(codes.data + int64_t{row - min(row, blockDim.x)} * codes.bytes);
+    prefetch_to_l2(codes.data + codes.start_of(row - min(row, blockDim.x)));
     return queries.grade(centroid_score + Table::look_up(dynamic_shared<float>(), codes, row));
   }
 };

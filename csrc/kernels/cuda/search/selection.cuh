@@ -103,17 +103,15 @@ class Selection {
   // Trimming stops once this few keys are left, the best k among them.
   static constexpr int kept(int k) { return k + k / 16 + 8; }
   static constexpr int bins_for(int k) {
-    return Histogram::kFewestBins * (k <= 256                                    ? 1
-                                     : k <= 2048 || 2 * kept(k) > kMostRoomyKeys ? 4
-                                                                                 : 8);
+    return Histogram::kFewestBins * (k <= 256 ? 1 : k <= 2048 ? 4 : 8);
   }
 
-  // Room to sort by counting and to take several times k between trims, within what leaves the L1
-  // cache over half of the multiprocessor's memory.
-  static constexpr int kMostRoomyKeys = 11 << 10;
+  // Room to take several times k between trims, within what leaves the L1 cache half of the
+  // multiprocessor's memory; and to sort by counting, within what leaves room for a small table.
   static constexpr int capacity_for(int k, int threads) {
     const int roomy = 2 * kept(k) + std::min(4 * k, 4096) + std::max(2 * threads, 192);
-    return std::max(std::min(roomy, +kMostRoomyKeys), kept(k) + std::min(2 * threads, 1024));
+    return std::max({std::min(roomy, 11 << 10), std::min(2 * kept(k) + 192, 22 << 10),
+                     kept(k) + std::min(2 * threads, 1024)});
   }
 
   __device__ int capacity() const { return capacity_for(k_, blockDim.x); }

@@ -6,11 +6,11 @@
 namespace torchpq::cuda {
 
 // The rank-th best grade in a query's slots, or kNoGrade. By a whole warp.
-__device__ inline Grade sampled_threshold(const Grade* slots, int count, int rank) {
-  if (count == kWarp) return nth_in_warp(~slots[lane_id()], rank);
-  Grade own[kMostSlots / kWarp];
-  for (int i = 0; i < kMostSlots / kWarp; ++i)
-    own[i] = i * kWarp < count ? slots[i * kWarp + lane_id()] : 0;
+template <int kSlots>
+__device__ Grade nth_slot(const Grade* slots, int rank) {
+  if (kSlots == kWarp) return nth_in_warp(~slots[lane_id()], rank);
+  Grade own[kSlots / kWarp];
+  for (int i = 0; i < kSlots / kWarp; ++i) own[i] = slots[i * kWarp + lane_id()];
   // Raises a floor under the complements, bit by bit, for as long as `rank` of them reach it.
   Grade floor = 0;
 #pragma unroll 1
@@ -35,14 +35,28 @@ __global__ void set_thresholds_kernel(const __grid_constant__ Problem batch,
             nprobe = static_cast<int>(batch.lists.nprobe);
   if (query >= batch.queries) return;
   const BoundedPlan& plan = workspace.plan;
-  const Grade threshold = sampled_threshold(workspace.slots + int64_t{query} * plan.slots,
-                                            plan.slots, plan.sample_rank);
-  if (lane_id() == 0) workspace.thresholds[query] = threshold;
+  const auto each_place = [&](const auto& body) {
 #pragma unroll 1
-  for (int pair = query * nprobe + lane_id(); pair < (query + 1) * nprobe; pair += kWarp) {
-    const int place = workspace.grouping.place(pair, batch.lists.probed(pair));
-    if (place >= 0) workspace.entries[place].start = bound.start(workspace.terms[place], threshold);
-  }
+    for (int pair = query * nprobe + lane_id(); pair < (query + 1) * nprobe; pair += kWarp) {
+      const int place = workspace.grouping.place(pair, batch.lists.probed(pair));
+      if (place >= 0) body(place, workspace.terms[place]);
+    }
+  };
+  Grade sampled;
+  with_size<32, 64, 128, 256, 512, kMostSlots>(plan.slots, [&](auto slots) {
+    sampled = nth_slot<slots>(workspace.slots + int64_t{query} * slots, plan.sample_rank);
+  });
+  // Slots do not say which pair they came from. The least margin of any is ample in practice, and
+  // one too small only leaves the query unsettled.
+  Grade threshold = kNoGrade;
+  each_place(
+      [&](int, float4 terms) { threshold = min(threshold, bound.threshold(terms, sampled)); });
+  threshold = sampled == kNoGrade ? kNoGrade : __reduce_min_sync(kAllLanes, threshold);
+
+  if (lane_id() == 0) workspace.thresholds[query] = threshold;
+  each_place([&](int place, float4 terms) {
+    workspace.entries[place].start = bound.start(terms, threshold);
+  });
 }
 
 }  // namespace torchpq::cuda

@@ -8,48 +8,59 @@
 namespace torchpq::cuda {
 
 // clang-format off
-#define NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define NAMES_16 NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define NAMES_32 NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define NAMES_64 NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+#define TORCHPQ_NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define TORCHPQ_NAMES_16 TORCHPQ_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define TORCHPQ_NAMES_32 TORCHPQ_NAMES_16 \
+  ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define TORCHPQ_NAMES_48 TORCHPQ_NAMES_32 \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define TORCHPQ_NAMES_64 TORCHPQ_NAMES_48 \
   ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define NAMES_96 NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+#define TORCHPQ_NAMES_96 TORCHPQ_NAMES_64 \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
   ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define NAMES_128 NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+#define TORCHPQ_NAMES_128 TORCHPQ_NAMES_96 \
+  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
   ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define BIND_8(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3]), \
-                     c(d[i + 4]), c(d[i + 5]), c(d[i + 6]), c(d[i + 7])
-#define BIND_16(c, i) BIND_8(c, i), BIND_8(c, i + 8)
-#define BIND_32(c, i) BIND_16(c, i), BIND_16(c, i + 16)
-#define BIND_64(c, i) BIND_32(c, i), BIND_32(c, i + 32)
-#define BIND_96(c, i) BIND_64(c, i), BIND_32(c, i + 64)
-#define BIND_128(c, i) BIND_64(c, i), BIND_64(c, i + 64)
+// `c` is the constraint.
+#define TORCHPQ_BIND_8(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3]), \
+                             c(d[i + 4]), c(d[i + 5]), c(d[i + 6]), c(d[i + 7])
+#define TORCHPQ_BIND_16(c, i) TORCHPQ_BIND_8(c, i), TORCHPQ_BIND_8(c, i + 8)
+#define TORCHPQ_BIND_32(c, i) TORCHPQ_BIND_16(c, i), TORCHPQ_BIND_16(c, i + 16)
+#define TORCHPQ_BIND_48(c, i) TORCHPQ_BIND_32(c, i), TORCHPQ_BIND_16(c, i + 32)
+#define TORCHPQ_BIND_64(c, i) TORCHPQ_BIND_32(c, i), TORCHPQ_BIND_32(c, i + 32)
+#define TORCHPQ_BIND_96(c, i) TORCHPQ_BIND_64(c, i), TORCHPQ_BIND_32(c, i + 64)
+#define TORCHPQ_BIND_128(c, i) TORCHPQ_BIND_64(c, i), TORCHPQ_BIND_64(c, i + 64)
 
-#define WGMMA(sums, rows, inputs, c, types, flags) \
+#define TORCHPQ_WGMMA(sums, vectors, inputs, c, types, flags) \
   if constexpr (kSums == sums) \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows types \
-                 " {" NAMES_##sums "}, " inputs ", " flags ";" \
-                 : BIND_##sums(c, 0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor))
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #vectors types \
+                 " {" TORCHPQ_NAMES_##sums "}, " inputs ", " flags ";" \
+                 : TORCHPQ_BIND_##sums(c, 0) \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor))
 
-#define EACH_SIZE(...) \
-  WGMMA(8, 16, "{%8,%9,%10,%11}, %12", __VA_ARGS__); \
-  WGMMA(16, 32, "{%16,%17,%18,%19}, %20", __VA_ARGS__); \
-  WGMMA(32, 64, "{%32,%33,%34,%35}, %36", __VA_ARGS__); \
-  WGMMA(64, 128, "{%64,%65,%66,%67}, %68", __VA_ARGS__); \
-  WGMMA(96, 192, "{%96,%97,%98,%99}, %100", __VA_ARGS__); \
-  WGMMA(128, 256, "{%128,%129,%130,%131}, %132", __VA_ARGS__)
+#define TORCHPQ_WGMMA_OF_ANY_SIZE(...) \
+  TORCHPQ_WGMMA(8, 16, "{%8,%9,%10,%11}, %12", __VA_ARGS__); \
+  TORCHPQ_WGMMA(16, 32, "{%16,%17,%18,%19}, %20", __VA_ARGS__); \
+  TORCHPQ_WGMMA(32, 64, "{%32,%33,%34,%35}, %36", __VA_ARGS__); \
+  TORCHPQ_WGMMA(48, 96, "{%48,%49,%50,%51}, %52", __VA_ARGS__); \
+  TORCHPQ_WGMMA(64, 128, "{%64,%65,%66,%67}, %68", __VA_ARGS__); \
+  TORCHPQ_WGMMA(96, 192, "{%96,%97,%98,%99}, %100", __VA_ARGS__); \
+  TORCHPQ_WGMMA(128, 256, "{%128,%129,%130,%131}, %132", __VA_ARGS__)
 // clang-format on
 
 // The first flag says whether to add to d.
 template <Operands kOperands, class Sum, int kSums>
 __device__ void wgmma(Sum (&d)[kSums], uint4 a, uint64_t descriptor) {
   if constexpr (kOperands == Operands::kFloat16) {
-    EACH_SIZE("+f", "k16.f32.f16.f16", "1, 1, 1, 0");
+    TORCHPQ_WGMMA_OF_ANY_SIZE("+f", "k16.f32.f16.f16", "1, 1, 1, 0");
   } else if constexpr (kOperands == Operands::kBfloat16) {
-    EACH_SIZE("=f", "k16.f32.bf16.bf16", "0, 1, 1, 0");
+    TORCHPQ_WGMMA_OF_ANY_SIZE("=f", "k16.f32.bf16.bf16", "0, 1, 1, 0");
+  } else if constexpr (kOperands == Operands::kInt8) {
+    TORCHPQ_WGMMA_OF_ANY_SIZE("=r", "k32.s32.s8.s8", "0");
   } else {
-    EACH_SIZE("+r", "k256.s32.b1.b1.and.popc", "1");
+    TORCHPQ_WGMMA_OF_ANY_SIZE("+r", "k256.s32.b1.b1.and.popc", "1");
   }
 }
 

@@ -44,6 +44,7 @@ Workspace::Workspace(CudaContext& context, const Problem& problem, const Bounded
     arena.take(terms, pairs);
     arena.take(thresholds, queries);
     arena.take(candidates, queries * plan.capacity);
+
     arena.take(unsettled.queries, problem.queries);
     return arena.used();
   };

@@ -12,7 +12,7 @@ struct alignas(8) Candidate {
 
 struct alignas(8) Entry {
   int query;
-  uint32_t start;  // the bits of a Bound's Sum, once the threshold is known
+  uint32_t start;  // for a Bound's query_term() in the pass to come
 };
 
 struct Workspace {
@@ -51,9 +51,13 @@ struct Workspace {
     return candidate_counts + query * kCounterStride;
   }
 
-  __device__ void enter_pair(int place, int query, float4 pair_terms) const {
-    entries[place] = {query, 0};
+  __device__ void enter_pair(int place, Entry entry, float4 pair_terms) const {
+    entries[place] = entry;
     terms[place] = pair_terms;
+  }
+
+  __device__ const uint4* chunks_of(int vector) const {
+    return reinterpret_cast<const uint4*>(vectors) + static_cast<uint32_t>(vector * plan.steps * 4);
   }
 
   __device__ void store_word(int vector, int step, int word, uint32_t value) const {

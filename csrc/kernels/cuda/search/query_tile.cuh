@@ -1,0 +1,121 @@
+// A tile of a list's queries in shared memory, and the hits that rows score against it.
+//
+// A block's memory holds the warps' queues of hits, the tile's (1 + 4 * steps, capacity) chunks,
+// the numbers of its queries, and perhaps the table that rows are decoded from.
+#pragma once
+
+#include <cuda_pipeline.h>
+
+#include "kernels/cuda/search/product_pass.cuh"
+
+namespace torchpq::cuda {
+
+struct QueryTile {
+  const Workspace& workspace;
+  const Item& item;
+
+  __device__ TileChunks chunks() const { return TileChunks::at(memory(), capacity()); }
+  __device__ int* numbers() const {
+    return reinterpret_cast<int*>(memory() + (1 + 4 * workspace.plan.steps) * capacity());
+  }
+
+  // By the whole block, which calls meanwhile() while the vectors arrive. Places past the item's
+  // end repeat its last, with the number -1.
+  template <class Bound, class Meanwhile>
+  __device__ void load(const Bound& bound, const Meanwhile& meanwhile) const {
+    const int pairs = item.end_pair - item.first_pair, padded = round_up(pairs, kQueryGranule);
+    // Lane 8c + q copies chunk c of each step of a query.
+    for (int i = warp_id() * 8 + lane_id() % 8; i < padded; i += kQueryTileThreads / 4) {
+      const int place = item.first_pair + min(i, pairs - 1);
+      const uint4* source = workspace.chunks_of(
+          workspace.plan.vector_per_pair ? place : workspace.entries[place].query);
+#pragma unroll 1
+      for (int chunk = lane_id() / 8; chunk < 4 * workspace.plan.steps; chunk += 4)
+        __pipeline_memcpy_async(memory() + (1 + chunk) * capacity() + i, source + chunk, 16);
+    }
+    __pipeline_commit();
+    meanwhile();
+    // From the last thread, as meanwhile() may keep the first ones.
+    for (int i = kQueryTileThreads - 1 - threadIdx.x; i < padded; i += kQueryTileThreads) {
+      const Entry entry =
+          i < pairs ? workspace.entries[item.first_pair + i] : Entry{-1, Bound::kHopelessStart};
+      memory()[i] = bound.query_term(entry.start);
+      numbers()[i] = entry.query;
+    }
+    __pipeline_wait_prior(0);
+    publish_tile();
+    __syncthreads();
+  }
+
+  // Brings the vectors as far as the L2 cache.
+  __device__ void prefetch() const {
+    if (item.list < 0 || !workspace.plan.vector_per_pair) return;
+    const uint4* end = workspace.chunks_of(item.end_pair);
+    for (const uint4* line = workspace.chunks_of(item.first_pair) + 8 * threadIdx.x; line < end;
+         line += 8 * kQueryTileThreads)
+      prefetch_to_l2(line);
+  }
+
+ private:
+  __device__ int capacity() const { return workspace.plan.query_tiles.capacity; }
+  __device__ static uint4* memory() { return dynamic_shared<uint4>() + kHitQueueBytes / 16; }
+};
+
+// A warp's hits within one item. They gather in shared memory, so that many share the wait for
+// their places among the candidates.
+class HitQueue {
+ public:
+  __device__ explicit HitQueue(const QueryTile& tile) : tile_(tile) {}
+
+  // The low and high half of `hits` are of the item's positions `row` and row + 8, against the
+  // tile's queries from `query`.
+  __device__ void push(TileMask hits, int row, int query) {
+    const uint32_t own = (row * kMostTileQueries + query) * 2 + lane_id() % 4 * 64;
+    for (unsigned lanes; (lanes = __ballot_sync(kAllLanes, hits != 0)) != 0; hits &= hits - 1) {
+      if (hits != 0)
+        entries()[count_ + __popc(lanes << 1 << (31 - lane_id()))] = own + __ffsll(hits) - 1;
+      count_ += __popc(lanes);
+      if (count_ > kQueuedHits - kWarp) flush();
+    }
+  }
+
+  // Drops the hits of what pads the rows and the queries.
+  __device__ void flush() {
+    constexpr int kPerLane = kQueuedHits / kWarp;
+    const auto& [workspace, item] = tile_;
+    const unsigned capacity = workspace.plan.capacity;
+    int rows[kPerLane], queries[kPerLane];
+    unsigned places[kPerLane];
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const bool real = i * kWarp + lane_id() < count_;
+      const uint32_t entry = real ? entries()[i * kWarp + lane_id()] : 0;
+      const int first = entry / 2 % kMostTileQueries / kQueriesAtOnce * kQueriesAtOnce;
+      rows[i] = item.list_begin + item.begin + entry / (2 * kMostTileQueries) + entry / 32 % 2 * 8;
+      queries[i] = tile_.numbers()[first + index_of_bit(entry % 32, entry / 64 % 4)];
+      if (!real || rows[i] >= item.list_end) queries[i] = -1;
+    }
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i)
+      places[i] = queries[i] < 0 ? capacity : atomicAdd(workspace.candidate_count(queries[i]), 1);
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (places[i] < capacity)
+        workspace.candidates[queries[i] * capacity + places[i]] = {rows[i], item.list};
+    }
+    count_ = 0;
+    __syncwarp();
+  }
+
+ private:
+  // From the lowest bit: the bit of `hits` (6), the lane's t (2), the rest of the query, the row.
+  __device__ static uint32_t* entries() {
+    return dynamic_shared<uint32_t>() + warp_id() * kQueuedHits;
+  }
+
+  const QueryTile& tile_;
+  int count_ = 0;
+};
+
+}  // namespace torchpq::cuda

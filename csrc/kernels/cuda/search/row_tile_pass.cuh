@@ -1,0 +1,130 @@
+// A pass in which a block decodes a tile of a list's rows into shared memory, and streams the
+// list's queries past it. It takes rows of any width, and every sample: each lane's sums are of two
+// queries, so their best need no exchange between lanes.
+#pragma once
+
+#include "kernels/cuda/search/query_stream.cuh"
+#include "kernels/cuda/search/row_tile.cuh"
+
+namespace torchpq::cuda {
+
+// A lane's hits of one tile. Their places are claimed at once and written a tile later, when the
+// atomics have answered.
+class Hits {
+ public:
+  template <class Sums>
+  __device__ void claim(const Workspace& workspace, const Sums& sums, const QueryStream& queries) {
+    for (int h = 0; h < 2; ++h) {
+      rows_[h] = hits_of(sums, h) & (queries.real(h) ? RowTile::real_rows() : 0);
+      queries_[h] = queries.entry(h).query;
+      if (rows_[h] != 0)
+        places_[h] = atomicAdd(workspace.candidate_count(queries_[h]), __popcll(rows_[h]));
+    }
+  }
+
+  __device__ void write(const Workspace& workspace, const RowTile& tile) {
+    const unsigned capacity = workspace.plan.capacity;
+    for (int h = 0; h < 2; ++h) {
+      for (; rows_[h] != 0 && places_[h] < capacity; rows_[h] &= rows_[h] - 1) {
+        const int row =
+            tile.item.list_begin + tile.begin + index_of_bit(__ffsll(rows_[h]) - 1, lane_id() % 4);
+        workspace.candidates[queries_[h] * capacity + places_[h]++] = {row, tile.item.list};
+      }
+    }
+  }
+
+ private:
+  TileMask rows_[2] = {};
+  int queries_[2];
+  unsigned places_[2];
+};
+
+// atomicMax if `wanted`, without the branch that would keep neighbouring ones from overlapping.
+__device__ inline void keep_largest(Grade* slot, Grade value, bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p red.global.max.u32 [%0], %1;}" ::"l"(slot),
+               "r"(value), "r"(int{wanted}));
+}
+
+// The best of each group of a lane's rows goes to one of the query's slots. Any rule for which is
+// right, as long as it is the same each time.
+template <class Bound, class Sum, int kSums>
+__device__ void record_best(const Workspace& workspace, const Bound& bound,
+                            const Sum (&sums)[kSums], const QueryStream& queries,
+                            const RowTile& tile) {
+  constexpr int kGroupSums = std::min(kSums, 16);
+  const int slots = workspace.plan.slots;
+  const uint32_t first_slot =
+      (tile.item.list * 0x9e3779b1u >> 24) * 4 + tile.begin / kGroupSums * 2 + lane_id() % 4;
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    Grade* own = workspace.slots + queries.entry(h).query * slots;
+#pragma unroll
+    for (int first = 0; first < kSums; first += kGroupSums) {
+      Sum best = Bound::kNoMerit;
+      for (int i = first + 2 * h; i < first + kGroupSums; i += 4)
+        best = max(best, max(sums[i], sums[i + 1]));
+      keep_largest(own + ((first_slot + first / kGroupSums * 4) & (slots - 1)),
+                   ~bound.sample_grade(best), queries.real(h) && best > Bound::kNoMerit);
+    }
+  }
+}
+
+template <int kRows, class Bound>
+__device__ void multiply_tile(const ProductPass& pass, const Bound& bound, const RowTile& tile,
+                              QueryStream& queries) {
+  const Workspace& workspace = pass.workspace;
+  const int steps = workspace.plan.steps;
+  const auto chunks = TileChunks::at(dynamic_shared<uint4>(), kRows);
+  Hits hits;
+#pragma unroll 1
+  for (; !queries.done(); queries.end_tile()) {
+    typename Bound::Sum sums[kRows / 2];
+    Stage operands;
+    queries.take(0, operands);
+    const uint4 terms = term_operand(bound.query_term(queries.entry(0).start),
+                                     bound.query_term(queries.entry(1).start));
+    multiply_first_stage<Bound>(sums, terms, operands, steps, chunks);
+#pragma unroll 1
+    for (int step = kStageSteps; step < steps; step += kStageSteps) {
+      queries.take(step, operands);
+      multiply_later_stage<Bound>(sums, operands, step, steps, chunks);
+    }
+    queries.look_ahead();
+    if (pass.sample) {
+      record_best(workspace, bound, sums, queries, tile);
+    } else {
+      hits.write(workspace, tile);
+      hits.claim(workspace, sums, queries);
+    }
+  }
+  hits.write(workspace, tile);
+}
+
+template <class Rows, class Bound>
+__global__ void __launch_bounds__(2 * kWarpgroup, 1)
+    row_tile_kernel(const __grid_constant__ ProductPass pass, Rows rows,
+                    const __grid_constant__ Bound bound) {
+  __shared__ int64_t next_item;
+  const Workspace& workspace = pass.workspace;
+  const BoundedPlan& plan = workspace.plan;
+  rows.open();
+  for (int64_t index = blockIdx.x;; index = next_item) {
+    const Item item = find_item(pass.problem, workspace.grouping, plan, pass.sample, index);
+    if (item.list < 0) return;
+    int64_t taken = 0;
+    if (threadIdx.x == 0) taken = atomicAdd(&workspace.items_taken[pass.sample], 1);
+    for (int begin = item.begin; begin < item.end; begin += plan.row_tiles.rows) {
+      const RowTile tile(pass.problem, plan, item, begin);
+      QueryStream queries(workspace, item);
+      rows.with_decoder([&](const auto& decoder) { tile.decode(decoder, bound, pass.sample); });
+      tile.prefetch_next(rows);
+      __syncthreads();
+      if (threadIdx.x == 0) next_item = gridDim.x + taken;
+      with_size<16, 32, 64, 128, 192, kMostTileRows>(
+          tile.rows, [&](auto size) { multiply_tile<size>(pass, bound, tile, queries); });
+      __syncthreads();
+    }
+  }
+}
+
+}  // namespace torchpq::cuda
