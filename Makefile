@@ -50,15 +50,12 @@ sanitize-cpu: $(VENV)/has-build $(VENV)/has-test
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		$(RUN) -m pytest tests/ops -m "not cuda" --capture=sys -o pythonpath="build/sanitize/lib tests" $(PYTEST_FLAGS)
 
-# Few and many queries of every op, and the cases that leave the usual path. Without torch's cache,
-# each tensor is an allocation of its own. initcheck must also watch torch's kernels write the inputs.
-SANITIZED_CASES ?= (test_any_strides and shifted) or (test_k_rows and (k:2049 or data:nan or n:33-)) \
-	or (test_code_shapes and (dsub:3- or bits:6-)) or (test_hamming_topk and n:9001) \
-	or (test_pq_encode_large and data:near_ties) or (test_l2norm and (517x100 or 67x768) and float32)
+# Without torch's cache, each tensor is an allocation of its own. initcheck must also watch torch's
+# kernels write the inputs.
 sanitize-cuda: build $(VENV)/has-test
 	set -e; for tool in "memcheck --kernel-name kns=torchpq" "racecheck --kernel-name kns=torchpq" initcheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --print-limit 5 --tool $$tool \
-			$(RUN) -m pytest tests/ops -m cuda -k "$(SANITIZED_CASES)" $(PYTEST_FLAGS); \
+			$(RUN) -m pytest tests/ops/test_cuda_paths.py::test_path $(PYTEST_FLAGS); \
 	done
 
 lint: $(VENV)/has-build $(VENV)/has-lint

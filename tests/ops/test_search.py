@@ -131,6 +131,7 @@ def test_many_rows(op, case, metric, backend):
 
 
 LARGE = Search(q=300, n=60_000, m=16, dsub=4, lists=64, nprobe=16)
+WIDE = replace(LARGE, m=40, dsub=8, lists=8, nprobe=4)
 
 
 @pytest.mark.cuda
@@ -150,6 +151,8 @@ LARGE = Search(q=300, n=60_000, m=16, dsub=4, lists=64, nprobe=16)
         replace(LARGE, bits=4, m=64, dsub=2),
         replace(LARGE, bits=10, m=25),
         replace(LARGE, data="near_ties", k=30),
+        *(replace(WIDE, data=kind) for kind in KINDS),
+        replace(WIDE, data="normal", mask="half"),
     ]
 )
 @every_search

@@ -1,0 +1,153 @@
+"""A small case for each path through the CUDA kernels. `make sanitize` runs these."""
+
+import re
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import torchpq
+from ops import test_codec as codec
+from ops import test_hamming as hamming
+from ops import test_rows as rows
+from ops.checks import FLOATS
+from ops.searches import Search, check_search
+from ops.test_codec import Codec
+from ops.test_hamming import Hamming
+from torchpq import _C
+
+pytestmark = pytest.mark.cuda
+PATHS = {}
+
+
+def path(scan, check, *arguments):
+    name = "-".join([scan, check.__name__, *map(str, arguments)]).replace("torch.", "")
+    PATHS[name] = scan, partial(check, *arguments, "cuda")
+
+
+def searches(scan, ops, *cases):
+    for number, case in enumerate(cases):
+        for turn, op in enumerate(ops):
+            path(scan, check_search, op, case, ("l2", "ip")[(number + turn) % 2])
+
+
+CODED = ["pq_search", "ivfpq_search"]
+EVERY = ["knn", *CODED]
+
+# Each decoder, in one to four steps and against each size of product, and then in tiles of rows.
+searches(
+    "bounded",
+    CODED,
+    Search(20, 701, 32, 1),
+    Search(60, 701, 31, 2, shift=True, mask="half"),
+    Search(90, 701, 48, 2),
+    Search(150, 701, 32, 4),
+    Search(40, 701, 25, 4, bits=10),
+    Search(40, 701, 12, 8),
+    Search(40, 701, 5, 12, bits=6),
+    Search(40, 701, 64, 2, bits=4),
+    Search(70, 701, 160, 1),
+    Search(70, 701, 128, 2, mask="half"),
+    Search(70, 701, 125, 4, bits=6),
+    Search(70, 701, 96, 8),
+    Search(70, 301, 96, 16, bits=5),
+    Search(20, 101, 99, 32, bits=3),
+    Search(20, 101, 99, 64, bits=2),
+)
+for dtype in FLOATS:
+    for scan in ("exact", "bounded"):
+        widths = [(3, 11), (16, 4), (33, 7), (40, 8)]
+        searches(scan, ["knn"], *(Search(30, 701, m, dsub, dtype=dtype) for m, dsub in widths))
+# Sparse samples, each way to rescore, and queries that are handed back.
+searches(
+    "bounded",
+    EVERY,
+    Search(1100, 3001, 8, 4, data="normal"),
+    Search(70, 20_001, 32, 1, k=100, data="normal"),
+    Search(70, 20_001, 16, 2, k=1500),
+    *(Search(300, 12_001, 40, 8, k=2, data=kind) for kind in ("normal", "duplicates")),
+    *(Search(40, 9001, 8, 4, data=kind) for kind in ("equal_rows", "nan")),
+)
+searches("bounded", ["ivfpq_search"], Search(4, 9001, 4, 4, lists=33_000, nprobe=99))
+# Each scorer of the exact scan, and each way to select.
+searches(
+    "exact",
+    CODED,
+    Search(2, 5001, 32, 4),
+    Search(2, 5001, 64, 3, mask="half"),
+    Search(2, 5001, 16, 4),
+    Search(2, 5001, 32, 2, bits=4),
+    Search(2, 5001, 7, 20, bits=6, shift=True),
+    Search(2, 40, 8, 4, bits=12),
+    Search(2, 40, 5, 3, bits=16),
+    Search(1, 60_001, 4, 2, k=100, data="normal"),
+    Search(2, 9001, 4, 2, k=2049, data="equal_rows"),
+    Search(1, 20_001, 4, 2, k=17_000),
+)
+searches("exact", ["ivfpq_search"], Search(300, 701, 4, 2, lists=50, nprobe=40, probes="untidy"))
+
+for width in (7, 24, 32, 96, 200):
+    path("bounded", hamming.check_hamming, Hamming(70, 1501, width, mask="half"))
+    path("exact", hamming.check_hamming, Hamming(1, 1501, width))
+    path("exact", hamming.check_hamming, Hamming(60, 40_001, width))
+for k in (100, 30_000):
+    path("exact", hamming.check_hamming, Hamming(1, 30_001, 8, k, sorted=False))
+
+for dsub in (3, 4, 8, 16, 33, 64, 97):
+    path("fastest", codec.check_encode, Codec(301, 2, dsub, data="normal"))
+for case in (
+    Codec(301, 3, 4, bits=4, dtype=torch.float16, shift=True),
+    Codec(301, 2, 8, bits=10, dtype=torch.bfloat16),
+    Codec(301, 2, 4, data="inf"),
+):
+    path("fastest", codec.check_encode, case)
+for dsub in (1, 2, 4, 8):
+    for n, m, bits in ((301, 5, 6), (40_000, 512 // dsub, 8)):
+        path("fastest", codec.test_pq_decode, Codec(n, m, dsub, bits, dtype=torch.float16))
+for case in (Codec(3, 5, 4), Codec(3, 5, 3, bits=4), Codec(3, 2, 130)):
+    path("fastest", codec.test_adc_table, case, "l2")
+path("fastest", codec.test_pack_and_unpack, 5)
+for dtype in FLOATS:
+    for sizes in ((3, 1001, 16, 8), (3, 1001, 32, 4), (2, 9, 7, 10)):
+        path("fastest", codec.test_adc_scan, *sizes, dtype)
+    path("fastest", codec.test_centroid_means, Codec(301, 3, 5, dtype=dtype), 37, True)
+    for width in (9, 64):
+        path("fastest", hamming.test_lsh_encode_equals_packbits, width, dtype)
+for dtype in (*FLOATS, torch.float64):
+    for shape in ((517, 100), (9, 4096), (2, 600_011)):
+        path("fastest", rows.test_l2norm, shape, dtype)
+        path("fastest", rows.test_argmax, shape, dtype)
+
+
+def follow(name):
+    __tracebackhide__ = True
+    scan, check = PATHS[name]
+    _C.use_cuda_scan(getattr(_C.CudaScan, scan))
+    try:
+        check()
+    finally:
+        _C.use_cuda_scan(_C.CudaScan.fastest)
+
+
+@pytest.mark.parametrize("name", PATHS)
+def test_path(name):
+    follow(name)
+
+
+def kernels_among(signatures):
+    pattern = r"(?:void )?torchpq::cuda::(\w+_kernel(?:<.*?>)?)\(.*\)"
+    tidy = (signature.replace("(anonymous namespace)::", "") for signature in signatures)
+    return {match[1] for signature in tidy if (match := re.fullmatch(pattern, signature))}
+
+
+def test_every_kernel_is_launched():
+    library = Path(torchpq.__file__).with_name("libtorchpq.so").read_bytes()
+    symbols = set(re.findall(rb"(?<=\0)_ZN7torchpq4cuda\w+_kernel\w+(?=\0)", library))
+    built = kernels_among(torch._C._demangle(symbol.decode()) for symbol in symbols)
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        for name in PATHS:
+            follow(name)
+    assert len(built) > 50
+    assert kernels_among(event.name for event in profiler.events()) == built
