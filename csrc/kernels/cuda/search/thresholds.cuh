@@ -8,7 +8,6 @@ namespace torchpq::cuda {
 // The rank-th best grade in a query's slots, or kNoGrade. By a whole warp.
 template <int kSlots>
 __device__ Grade nth_slot(const Grade* slots, int rank) {
-  if (kSlots == kWarp) return nth_in_warp(~slots[lane_id()], rank);
   Grade own[kSlots / kWarp];
   for (int i = 0; i < kSlots / kWarp; ++i) own[i] = slots[i * kWarp + lane_id()];
   // Raises a floor under the complements, bit by bit, for as long as `rank` of them reach it.
@@ -43,8 +42,13 @@ __global__ void set_thresholds_kernel(const __grid_constant__ Problem batch,
     }
   };
   Grade sampled;
-  with_size<32, 64, 128, 256, 512, kMostSlots>(plan.slots, [&](auto slots) {
-    sampled = nth_slot<slots>(workspace.slots + int64_t{query} * slots, plan.sample_rank);
+  with_size<kWarp, 64, 128, 256, 512, kMostSlots>(plan.slots, [&](auto count) {
+    const Grade* slots = workspace.slots + int64_t{query} * count;
+    if constexpr (count == kWarp) {
+      sampled = nth_in_warp(~slots[lane_id()], plan.sample_rank);
+    } else {
+      sampled = nth_slot<count>(slots, plan.sample_rank);
+    }
   });
   // Slots do not say which pair they came from. The least margin of any is ample in practice, and
   // one too small only leaves the query unsettled.
