@@ -13,7 +13,7 @@ constexpr int kStageSteps = 4;       // that a lane holds in registers at once
 constexpr int kOperandVectors = 64;  // that a warpgroup, four warps, multiplies with a tile
 constexpr int kWarpgroup = 4 * kWarp;
 constexpr int kMostTileRows = 256;
-constexpr int kMostSlots = 1024;
+constexpr int kMostSlots = 2048;
 constexpr int kMostRescoreThreads = 512;
 
 constexpr int kQueryTileThreads = 4 * kWarpgroup;

@@ -54,7 +54,7 @@ __device__ void record_best(const Workspace& workspace, const Bound& bound,
   constexpr int kGroupSums = std::min(kSums, 16);
   const int slots = workspace.plan.slots;
   const uint32_t first_slot =
-      (tile.item.list * 0x9e3779b1u >> 24) * 4 + tile.begin / kGroupSums * 2 + lane_id() % 4;
+      (tile.item.list * 0x9e3779b1u >> 23) * 4 + tile.begin / kGroupSums * 2 + lane_id() % 4;
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     Grade* own = workspace.slots + queries.entry(h).query * slots;

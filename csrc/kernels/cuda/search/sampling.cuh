@@ -41,9 +41,10 @@ class Sampling {
     const auto others = static_cast<double>(k - 1);
     if (others * share > kMostRank) return kMostRank + 1;
     if (share == 1) return static_cast<int>(k);
-    double exactly = std::pow(1 - share, others), tail = 1;  // at least 2^-1024, which is not 0
+    // In units of 2^-1023, as the chance of none can be as small as 2^-2048.
+    double exactly = std::exp2(1023 + others * std::log2(1 - share)), tail = 0x1p1023;
     int rank = 0;
-    for (; rank < k && tail > kNegligible; ++rank) {
+    for (; rank < k && tail > kNegligible * 0x1p1023; ++rank) {
       tail -= exactly;
       exactly *= (others - rank) / (rank + 1) * share / (1 - share);
     }

@@ -42,7 +42,7 @@ __global__ void set_thresholds_kernel(const __grid_constant__ Problem batch,
     }
   };
   Grade sampled;
-  with_size<kWarp, 64, 128, 256, 512, kMostSlots>(plan.slots, [&](auto count) {
+  with_size<kWarp, 64, 128, 256, 512, 1024, kMostSlots>(plan.slots, [&](auto count) {
     const Grade* slots = workspace.slots + int64_t{query} * count;
     if constexpr (count == kWarp) {
       sampled = nth_in_warp(~slots[lane_id()], plan.sample_rank);
