@@ -1,6 +1,8 @@
 // Working memory that any thread may allocate.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <memory>
 #include <new>
 
@@ -10,13 +12,26 @@ namespace torchpq::TORCHPQ_SET {
 
 constexpr int64_t kCacheLine = 64;
 
+// A block this large comes fresh from the system on every call, and faulting it in by small pages
+// would take as long as the search that uses it.
+inline void prefer_huge_pages(void* block, int64_t bytes) {
+  constexpr int64_t kAlwaysFresh = 32 << 20;
+  constexpr size_t kHugePage = 2 << 20;
+  if (bytes < kAlwaysFresh) return;
+  size_t room = bytes;
+  std::align(kHugePage, kHugePage, block, room);
+  madvise(block, room / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
 // An uninitialised array that starts on a cache line. A vector may run over its end.
 template <class T>
 class Buffer {
  public:
   Buffer() = default;
   explicit Buffer(int64_t count)
-      : data_(static_cast<T*>(::operator new(count * sizeof(T) + kVectorBytes, kAlignment))) {}
+      : data_(static_cast<T*>(::operator new(count * sizeof(T) + kVectorBytes, kAlignment))) {
+    prefer_huge_pages(data(), count * sizeof(T));
+  }
 
   T* data() const { return data_.get(); }
   T& operator[](int64_t index) const { return data_.get()[index]; }

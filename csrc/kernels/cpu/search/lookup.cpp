@@ -242,7 +242,7 @@ Cycles LookupMethod::cycles() const {
   const int bits = args_.format.bits;
   const auto vectors = static_cast<double>(ceil_div(book.ksub, kLanes));
   const bool aligned = bits == 4 || bits == 8;
-  const double shuffles = (aligned ? 5 : 9) + std::ldexp(4, bits - kLookupBits);
+  const double shuffles = (aligned ? 6 : 10) + std::ldexp(4, bits - kLookupBits);
   const double scalar = aligned ? 1 : 2;
   const double per_code = bits <= kMaxShuffledBits ? shuffles / kVectorBytes : scalar;
   const double values = vectors * static_cast<double>(book.dim());
