@@ -88,7 +88,7 @@ searches(
 )
 searches("exact", ["ivfpq_search"], Search(300, 701, 4, 2, lists=50, nprobe=40, probes="untidy"))
 
-for width in (7, 24, 32, 96, 200):
+for width in (7, 23, 24, 32, 96, 200):
     path("bounded", hamming.check_hamming, Hamming(70, 1501, width, mask="half"))
     path("exact", hamming.check_hamming, Hamming(1, 1501, width))
     path("exact", hamming.check_hamming, Hamming(60, 40_001, width))
