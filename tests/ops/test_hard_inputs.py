@@ -1,6 +1,7 @@
 """Small inputs that break libraries of this kind, with answers worked out by hand."""
 
 import math
+import resource
 
 import pytest
 import torch
@@ -117,9 +118,12 @@ def test_one_huge_list(queries, corners):
     asked = corners.query.expand(queries, 2), lists.expand(queries, -1)
     if codes.is_cuda:
         torch.cuda.reset_peak_memory_stats()
+    peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     _, rows = ops.ivfpq_search(*asked, centroids, corners.codebook, codes, starts, ends, 100)
     if codes.is_cuda:  # 64 queries by all probes by the longest list would take 5 GB
         assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 2**30
+    else:
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_kib <= 2**20
     assert_within(rows, lists[:100].expand(queries, -1))
 
 
