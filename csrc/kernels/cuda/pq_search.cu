@@ -20,13 +20,19 @@ RowCosts codeword_costs(const PqSearch& args, const Lists& lists, const NarrowLa
           .table_bytes = layout.table_bytes()};
 }
 
-RowCosts with_table(RowCosts costs, const PqSearch& args, const Lists& lists, bool banked) {
+RowCosts with_table(const Device& device, RowCosts costs, const PqSearch& args, const Lists& lists,
+                    bool banked) {
   const Codebook& book = args.codebook;
   costs.adc_bytes = round_up<int64_t>(book.m * book.ksub * sizeof(float), 16);
   const double table = book.ksub * book.dim() / 12.0;
   costs.exact_row = 0.5 + book.m * (banked || book.ksub <= kWarp ? 0.06 : 0.125);
   costs.exact_list =
       800 + table / (args.metric == Metric::kL2 ? 1 : std::max<int64_t>(lists.nprobe, 1));
+  // A large table leaves little room for other blocks and for the L1 cache.
+  if (3 * costs.adc_bytes > device.block_shared_bytes) {
+    costs.exact_row *= 1.5;
+    costs.exact_list *= 1.5;
+  }
   return costs;
 }
 
@@ -43,7 +49,7 @@ void search_codes(CudaContext& context, const PqSearch& args, const Lists& lists
 
   const bool banked = BankedTable::suits(book, codes);
   const RowCosts direct = codeword_costs(args, lists, layout),
-                 tabled = with_table(direct, args, lists, banked);
+                 tabled = with_table(device, direct, args, lists, banked);
   const int64_t table_bytes =
       tabled.adc_bytes + Selection::shared_bytes(ExactScan::kSmallestRound, ExactScan::kThreads);
   const bool use_table = table_bytes <= device.block_shared_bytes &&

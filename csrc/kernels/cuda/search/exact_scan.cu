@@ -38,7 +38,7 @@ ExactScan plan_exact_scan(CudaContext& context, const Device& device, const Prob
 
   // A part must repay its start, and discard most of its rows. Lists differ in length, so they are
   // dealt out finer than a flat scan, and split as if each were twice the mean.
-  constexpr double kPartCycles = 2500, kMergeCycles = 16000;
+  constexpr double kPartCycles = 2500, kMergeCycles = 8000;
   const int block_budget = device.processors * (lists.flat() ? 2 : 4);
   const double shortest = std::ceil((kPartCycles + costs.exact_list) / costs.exact_row);
   const double slices =

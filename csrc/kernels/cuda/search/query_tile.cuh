@@ -20,7 +20,7 @@ struct QueryTile {
   }
 
   // By the whole block, which calls meanwhile() while the vectors arrive. Places past the item's
-  // end repeat its last, with the number -1.
+  // end get zeros and the number -1: copies of one vector would queue at its line of the L2 cache.
   template <class Bound, class Meanwhile>
   __device__ void load(const Bound& bound, const Meanwhile& meanwhile) const {
     const int pairs = item.end_pair - item.first_pair, padded = round_up(pairs, kQueryGranule);
@@ -30,8 +30,13 @@ struct QueryTile {
       const uint4* source = workspace.chunks_of(
           workspace.plan.vector_per_pair ? place : workspace.entries[place].query);
 #pragma unroll 1
-      for (int chunk = lane_id() / 8; chunk < 4 * workspace.plan.steps; chunk += 4)
-        __pipeline_memcpy_async(memory() + (1 + chunk) * capacity() + i, source + chunk, 16);
+      for (int chunk = lane_id() / 8; chunk < 4 * workspace.plan.steps; chunk += 4) {
+        uint4* to = memory() + (1 + chunk) * capacity() + i;
+        if (i < pairs)
+          __pipeline_memcpy_async(to, source + chunk, 16);
+        else
+          *to = {};
+      }
     }
     __pipeline_commit();
     meanwhile();

@@ -56,7 +56,7 @@ __device__ void multiply_rows(const Problem& problem, const Rows& source, const 
 #pragma unroll 1
     for (int query = 0; query < pairs; query += kQueriesAtOnce) {
       TileMask hits;
-      with_size<32, 64, 96, kQueriesAtOnce>(pairs - query, [&](auto size) {
+      with_size<16, 32, 64, 96, kQueriesAtOnce>(pairs - query, [&](auto size) {
         typename Bound::Sum sums[size / 2];
         multiply_first_stage<Bound>(sums, terms, operands, kSteps, tile.chunks().from(query));
         const TileMask upper = hits_of(sums, 0), lower = hits_of(sums, 1);

@@ -35,7 +35,6 @@ Workspace::Workspace(CudaContext& context, const Problem& problem, const Bounded
     arena.take(zeroed_end, 0);
     if (!lists.flat()) {
       arena.take(grouping.pair_ranks, pairs);
-
       arena.take(grouping.first_pair, lists.count + 1);
       for (int64_t*& first_item : grouping.first_item) arena.take(first_item, lists.count + 1);
     }
@@ -44,7 +43,6 @@ Workspace::Workspace(CudaContext& context, const Problem& problem, const Bounded
     arena.take(terms, pairs);
     arena.take(thresholds, queries);
     arena.take(candidates, queries * plan.capacity);
-
     arena.take(unsettled.queries, problem.queries);
     return arena.used();
   };
