@@ -16,6 +16,10 @@ struct TopK {
   const bool* mask;  // (rows), or null to allow all
   Score* scores;     // (queries, k)
   int64_t* indices;  // (queries, k)
+
+  // If not null, `ids` gets the entry of `row_ids` for each row found, and -1 for an empty slot.
+  const int64_t* row_ids = nullptr;  // (rows)
+  int64_t* ids = nullptr;            // (queries, k)
 };
 
 // Searches keep a score and a row in one 64-bit key.

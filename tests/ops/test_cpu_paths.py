@@ -46,7 +46,10 @@ def test_product_bound_on_points(dim, query_scale, stretch, metric):
 @both_metrics
 @stretches
 @few_or_many
-@pytest.mark.parametrize(("m", "bits", "dsub"), [(2, 8, 1), (1, 10, 2), (5, 4, 1), (3, 6, 2)])
+@pytest.mark.parametrize(
+    ("m", "bits", "dsub"),
+    [(2, 8, 1), (1, 10, 2), (5, 4, 1), (3, 6, 2), (1, 9, 3), (1, 8, 4), (7, 2, 1)],
+)
 def test_bounds_on_codes(m, bits, dsub, count, stretch, metric):
     codebook, queries = torch.randn(m, 2**bits, dsub), torch.randn(count, m * dsub)
     codebook[:, 0] *= stretch
@@ -99,6 +102,19 @@ def test_batch_size_changes_no_bit(bits, metric):
     alone = torchpq.pq_search(queries[7], codebook, codes, 5, metric)
     assert_within(alone, (scores[7], rows[7]))
     assert_within(torchpq.pq_search(queries[7], codebook, codes[rows[7]], 5, metric)[0], scores[7])
+
+
+@both_metrics
+@pytest.mark.parametrize("mask", [None, "half"])
+@pytest.mark.parametrize("count", [2, 5, 11])
+@pytest.mark.parametrize(("m", "bits", "dsub"), [(20, 4, 16), (9, 7, 32), (33, 8, 16), (400, 8, 1)])
+def test_queries_that_share_a_tile(m, bits, dsub, count, mask, metric):
+    """Wide codewords make the product dear. Some codebooks are too large for a copy a thread."""
+    codebook, queries = torch.randn(m, 2**bits, dsub), torch.randn(count, m * dsub)
+    queries[0] = torch.nan
+    stored = codebook, random_bytes(9001, -(-m * bits // 8)), 5, metric, make_mask(mask, 9001)
+    alone = zip(*(torchpq.pq_search(query, *stored) for query in queries), strict=True)
+    assert_within(torchpq.pq_search(queries, *stored), tuple(map(torch.stack, alone)))
 
 
 def test_byte_sums_beyond_16_bits():

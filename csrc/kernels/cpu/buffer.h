@@ -1,27 +1,15 @@
 // Working memory that any thread may allocate.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <memory>
 #include <new>
 
+#include "kernels/cpu/pages.h"
 #include "kernels/cpu/simd/types.h"
 
 namespace torchpq::TORCHPQ_SET {
 
 constexpr int64_t kCacheLine = 64;
-
-// A block this large comes fresh from the system on every call, and faulting it in by small pages
-// would take as long as the search that uses it.
-inline void prefer_huge_pages(void* block, int64_t bytes) {
-  constexpr int64_t kAlwaysFresh = 32 << 20;
-  constexpr size_t kHugePage = 2 << 20;
-  if (bytes < kAlwaysFresh) return;
-  size_t room = bytes;
-  std::align(kHugePage, kHugePage, block, room);
-  madvise(block, room / kHugePage * kHugePage, MADV_HUGEPAGE);
-}
 
 // An uninitialised array that starts on a cache line. A vector may run over its end.
 template <class T>
@@ -30,7 +18,7 @@ class Buffer {
   Buffer() = default;
   explicit Buffer(int64_t count)
       : data_(static_cast<T*>(::operator new(count * sizeof(T) + kVectorBytes, kAlignment))) {
-    prefer_huge_pages(data(), count * sizeof(T));
+    prefer_huge_pages(data(), count);
   }
 
   T* data() const { return data_.get(); }

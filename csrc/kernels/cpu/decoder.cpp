@@ -37,9 +37,9 @@ Decoder::Decoder(Entries entries) : entries_(entries) {
 }
 
 double Decoder::cycles_per_row(CodeFormat format, int64_t entry_bytes) {
-  // Once the entries outgrow L1, each costs a cache line.
-  const double per_entry = (format.m * entry_bytes) << format.bits > 48 << 10 ? 3 : 1;
-  return 5 + static_cast<double>(format.m) * (per_entry + static_cast<double>(entry_bytes) / 16);
+  // Once the entries outgrow L2, each is a wait for memory.
+  const double per_entry = (format.m * entry_bytes) << format.bits > 1 << 20 ? 3 : 0.5;
+  return 5 + static_cast<double>(format.m) * (per_entry + static_cast<double>(entry_bytes) / 32);
 }
 
 }  // namespace torchpq::TORCHPQ_SET

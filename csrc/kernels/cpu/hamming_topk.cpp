@@ -16,8 +16,11 @@ class RowScanner final : public Scanner {
 
   static Cycles cycles(const HammingTopk& args) {
     if (!Meter::serves(args.bytes)) return kNever;
-    const double vectors = static_cast<double>(args.bytes) / kVectorBytes;
-    return {.once = 0, .per_row = 0, .per_query = 50, .per_pair = 0.5 + 4 * vectors};
+    const auto bytes = static_cast<double>(args.bytes);
+    return {.once = 0,
+            .per_row = bytes / 16,
+            .per_query = 50,
+            .per_pair = 0.5 + 4 * bytes / kVectorBytes};
   }
 
   void run(const Scan& scan, Leaders& leaders) override {
@@ -132,7 +135,7 @@ class LaneScanner final : public Scanner {
     constexpr int64_t kMaxBytes = 1 << 14;
     if (args.bytes > kMaxBytes) return kNever;
     const auto bytes = static_cast<double>(args.bytes);
-    return {.once = 2000, .per_row = 1 + bytes / 8, .per_query = 100, .per_pair = 0.2 + bytes / 40};
+    return {.once = 2000, .per_row = 1 + bytes / 5, .per_query = 100, .per_pair = 0.2 + bytes / 40};
   }
 
   void run(const Scan& scan, Leaders& leaders) override {

@@ -107,7 +107,7 @@ class PlainPoints final : public RoundablePoints {
  public:
   PlainPoints(Floats points, int64_t dim) : points_(points), dim_(dim) {}
 
-  double cycles_per_row() const override { return 0; }
+  double cycles_per_row() const override { return static_cast<double>(dim_) / 8; }
 
   std::unique_ptr<Scorer> scorer() const override {
     return std::make_unique<PlainScorer>(points_, dim_);
@@ -115,7 +115,10 @@ class PlainPoints final : public RoundablePoints {
 
   Cycles rounding_cycles() const override {
     const auto vectors = static_cast<double>(ceil_div(dim_, kLanes));
-    return {.once = 5000, .per_row = 15 + 12 * vectors, .per_query = 0, .per_pair = 0};
+    return {.once = 5000,
+            .per_row = cycles_per_row() + 15 + 12 * vectors,
+            .per_query = 0,
+            .per_pair = 0};
   }
 
   std::unique_ptr<Rounder> rounder(Width width) const override {

@@ -16,7 +16,9 @@ void search_codes(const CpuContext& context, const PqSearch& args, const Lists& 
   const int64_t dim = args.codebook.dim();
   const VectorSearch vectors{args.queries, dim, dim, args.metric, centroids, points};
   ExactMethod exact(vectors);
-  LookupMethod lookup(vectors, args);
+  const bool one_table = args.metric == Metric::kIp && args.top.queries == 1;
+  LookupMethod lookup(vectors, args,
+                      one_table ? std::max<int64_t>(lists.nprobe / context.threads(), 1) : 1);
   ProductMethod product(vectors, points);
   search(context, args.top, lists, std::array<Method*, 3>{&exact, &lookup, &product}, args.metric);
 }

@@ -20,11 +20,12 @@ Choice fastest(std::span<Method* const> methods, int64_t scans, int64_t rows, in
 }
 
 // What it costs to have the leaders of all queries pass from core to core: a lock for each tile
-// that brings a query any, then the keys themselves. With few queries, threads also wait for each
-// other.
+// that brings a query any, then the keys themselves. Each thread also starts on every query
+// afresh, and waits for the others.
 double sharing_cycles(int64_t rows, int64_t queries, int64_t k, int64_t threads) {
   const int64_t offers = std::min(ceil_div(rows, kTileRows), 3 * k);
-  return static_cast<double>(500 * offers + 30 * k) * static_cast<double>(queries + 16 * threads);
+  return static_cast<double>((500 * offers + 30 * k) * queries) +
+         static_cast<double>(3 * threads) * kCyclesPerThread;
 }
 
 }  // namespace
@@ -46,7 +47,10 @@ Batches plan_batches(const CpuContext& context, const Lists& lists, int64_t quer
 
   const int64_t each = ceil_div(queries, workers);
   const Choice apart = fastest(methods, threads, rows, each);
-  if (apart.cycles > scanning + sharing_cycles(rows, queries, k, threads)) return joint;
+  // Threads that outnumber the tiles divide the queries in a joint search too.
+  const int64_t groups = ceil_div(threads, ceil_div(std::max<int64_t>(rows, 1), kTileRows));
+  const Choice together = fastest(methods, groups, rows, ceil_div(queries, groups));
+  if (apart.cycles > together.cycles + sharing_cycles(rows, queries, k, threads)) return joint;
 
   // More batches even out the workers, as long as what each repeats stays small.
   const Cycles method = methods[apart.method]->cycles();

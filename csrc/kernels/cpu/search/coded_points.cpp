@@ -1,9 +1,5 @@
 #include "kernels/cpu/search/coded_points.h"
 
-#include <vector>
-
-#include "kernels/cpu/decoder.h"
-
 namespace torchpq::TORCHPQ_SET {
 namespace {
 
@@ -97,98 +93,19 @@ class CodeScorer final : public Scorer {
   std::array<uint32_t, kTileRows> row_in_;
 };
 
-CodeFormat entry_format(CodeFormat format) {
-  return 8 % format.bits == 0 ? CodeFormat{format.bytes(), 8} : format;
-}
-
-void enclose_codewords(const CpuContext& context, const Codebook& book, Box& box) {
-  std::vector<float> low(round_up(book.dim(), kLanes));
-  std::vector<float> high(low.size());
-  for_each_item(context, book.dim(), 2 * book.ksub, [&](int64_t i) {
-    const float* values = book.data + i / book.dsub * book.ksub * book.dsub + i % book.dsub;
-    float least = kInfinity;
-    float most = -kInfinity;
-    for (int64_t code = 0; code < book.ksub; ++code) {
-      least = lesser(values[code * book.dsub], least);
-      most = greater(values[code * book.dsub], most);
-    }
-    low[i] = least;
-    high[i] = most;
-  });
-  box.enclose(low.data(), high.data());
-}
-
-// Rounds the codewords of one sub-quantizer and returns the largest squared error among them.
-template <class Int>
-float round_codewords(const Codebook& book, int64_t sub, const Grid& grid, float levels, Int* to) {
-  const float* values = book.data + sub * book.ksub * book.dsub;
-  const float* centre = &grid.box->centre[sub * book.dsub];
-  float worst = 0;
-  for (int64_t code = 0; code < book.ksub; ++code) {
-    float error = 0;
-    for (int64_t i = 0; i < book.dsub; ++i) {
-      const float value = (*values++ - centre[i]) * grid.scale;
-      const float rounded = std::rint(lesser(greater(value, -levels), levels));
-      error += (value - rounded) * (value - rounded);
-      *to++ = static_cast<Int>(rounded);
-    }
-    worst = greater(error, worst);
-  }
-  return worst;
-}
-
-template <class Int>
-RoundedCodebook round_codebook(const CpuContext& context, const PqSearch& args, const Box& box) {
-  const Codebook& book = args.codebook;
-  const float levels = levels_for(Width{sizeof(Int)}, book.dim());
-  const CodeFormat format = entry_format(args.format);
-  const int64_t joined = format.bits / args.format.bits;
-  const int64_t entries = int64_t{1} << format.bits;
-  const int64_t word_bytes = book.dsub * int64_t{sizeof(Int)};
-  RoundedCodebook rounded{{&box, scale_for(box.extent, levels), 0},
-                          format,
-                          joined * word_bytes,
-                          Buffer<uint8_t>(format.m * entries * joined * word_bytes)};
-
-  std::vector<float> errors(book.m);
-  for_each_range(context, format.m, 4 * entries * joined * book.dsub, [&](Range own) {
-    std::vector<Int> words(book.ksub * book.dsub);
-    for (int64_t sub = own.begin * joined; sub < own.end * joined; ++sub) {
-      if (sub < book.m) {
-        errors[sub] = round_codewords(book, sub, rounded.grid, levels, words.data());
-      } else {
-        std::ranges::fill(words, 0);  // for the padding bits of the last byte
-      }
-      auto* to =
-          reinterpret_cast<Int*>(&rounded.entries[sub / joined * entries * rounded.entry_bytes]);
-      if (joined == 1) {
-        std::ranges::copy(words, to);
-        continue;
-      }
-      for (int64_t entry = 0; entry < entries; ++entry) {
-        const int64_t code = entry >> sub % joined * args.format.bits & (book.ksub - 1);
-        std::copy_n(&words[code * book.dsub], book.dsub,
-                    to + (entry * joined + sub % joined) * book.dsub);
-      }
-    }
-  });
-  rounded.grid.error = std::sqrt(std::accumulate(errors.begin(), errors.end(), 0.0F));
-  return rounded;
-}
-
 class CodeRounder final : public Rounder {
  public:
-  CodeRounder(const uint8_t* codes, const RoundedCodebook& book)
+  CodeRounder(const uint8_t* codes, std::shared_ptr<const RoundedCodebook> book)
       : codes_(codes),
-        book_(book),
-        decode_({book.entries.data(), book.format, book.entry_bytes}),
-        stride_(round_up(book.format.m * book.entry_bytes, kPartBytes)),
+        book_(std::move(book)),
+        decode_(book_->entries()),
+        stride_(round_up(book_->entries().format.m * book_->entries().bytes, kPartBytes)),
         block_(kBlockRows * stride_) {
     std::fill_n(block_.data(), kBlockRows * stride_, 0);
   }
 
   Grid fill(Rows rows, WordTile& tile) override {
-    const int64_t bytes = book_.format.bytes();
+    const int64_t bytes = book_->entries().format.bytes();
     for (int64_t first = 0; first < std::ssize(rows); first += kBlockRows) {
       for (int64_t i = 0; i < std::min(kBlockRows, std::ssize(rows) - first); ++i) {
         const uint8_t* codes = codes_ + rows[first + i] * bytes;
@@ -197,18 +114,27 @@ class CodeRounder final : public Rounder {
       }
       tile.set_block(first, block_.data(), stride_);
     }
-    return book_.grid;
+    return book_->grid();
   }
 
  private:
   const uint8_t* codes_;
-  const RoundedCodebook& book_;
+  std::shared_ptr<const RoundedCodebook> book_;
   Decoder decode_;
   int64_t stride_;
   Buffer<uint8_t> block_;  // (kBlockRows, stride)
 };
 
+int64_t rounded_values(const PqSearch& args) {
+  return args.codebook.dim() << RoundedCodebook::entry_format(args.format).bits;
+}
+
 }  // namespace
+
+CodedPoints::CodedPoints(const PqSearch& args)
+    : args_(args),
+      narrow_(rounded_values(args), args.codebook, args.format, Width::kInt8),
+      wide_(rounded_values(args), args.codebook, args.format, Width::kInt16) {}
 
 double CodedPoints::cycles_per_row() const {
   return Decoder::cycles_per_row(args_.format, 4 * args_.codebook.dsub);
@@ -217,22 +143,22 @@ double CodedPoints::cycles_per_row() const {
 std::unique_ptr<Scorer> CodedPoints::scorer() const { return std::make_unique<CodeScorer>(args_); }
 
 Cycles CodedPoints::rounding_cycles() const {
-  const CodeFormat format = entry_format(args_.format);
+  const CodeFormat format = RoundedCodebook::entry_format(args_.format);
   const auto dim = static_cast<double>(args_.codebook.dim());
-  const double values = std::ldexp(dim, format.bits);
+  const auto values = static_cast<double>(rounded_values(args_));
   if (3 * values > kScratchLimit / 4.0) return kNever;
   const double per_row = static_cast<double>(format.m) * (format.bits == 8 ? 1 : 2) + dim / 8;
   return {.once = 10 * values, .per_row = per_row, .per_query = 0, .per_pair = 0};
 }
 
 void CodedPoints::prepare_rounding(const CpuContext& context) {
-  enclose_codewords(context, args_.codebook, box_);
-  if (kHasDotInt8) narrow_ = round_codebook<int8_t>(context, args_, box_);
-  wide_ = round_codebook<int16_t>(context, args_, box_);
+  if (kHasDotInt8) narrow_.prepare(context);
+  wide_.prepare(context);
 }
 
 std::unique_ptr<Rounder> CodedPoints::rounder(Width width) const {
-  return std::make_unique<CodeRounder>(args_.codes, width == Width::kInt8 ? narrow_ : wide_);
+  return std::make_unique<CodeRounder>(args_.codes,
+                                       (width == Width::kInt8 ? narrow_ : wide_).get());
 }
 
 }  // namespace torchpq::TORCHPQ_SET

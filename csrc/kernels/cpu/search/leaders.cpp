@@ -18,8 +18,10 @@ void insert(Key* keys, int64_t count, Key key) {
 
 }  // namespace
 
-Leaders::Leaders(int64_t queries, int64_t k)
-    : k_(k), stride_(stride_for(k)), boards_(queries), keys_(queries * stride_) {}
+Leaders::Leaders(const CpuContext& context, int64_t queries, int64_t k)
+    : k_(k), stride_(stride_for(k)), boards_(queries), keys_(queries * stride_) {
+  fault_in(context, keys_.data(), queries * stride_);
+}
 
 int64_t Leaders::bytes_per_query(int64_t k) {
   return static_cast<int64_t>(sizeof(Board) + sizeof(Key) * stride_for(k));

@@ -12,7 +12,7 @@ namespace torchpq::TORCHPQ_SET {
 
 class Leaders {
  public:
-  Leaders(int64_t queries, int64_t k);
+  Leaders(const CpuContext& context, int64_t queries, int64_t k);
 
   static int64_t bytes_per_query(int64_t k);
 

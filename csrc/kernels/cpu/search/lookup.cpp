@@ -1,82 +1,25 @@
 #include "kernels/cpu/search/lookup.h"
 
+#include <optional>
+#include <vector>
+
 #include "kernels/cpu/codes.h"
+#include "kernels/cpu/search/byte_table.h"
+#include "kernels/cpu/search/rounded_codebook.h"
 
 namespace torchpq::TORCHPQ_SET {
-namespace {
 
-// A query's cost for each codeword, less the least of its sub-quantizer, in bytes.
-class ByteTable {
- public:
-  ByteTable(const Codebook& book, const CodewordLanes& codewords)
-      : book_(book),
-        codewords_(codewords),
-        costs_(book.m * codewords.vectors()),
-        least_(book.m),
-        bytes_(book.m * stride()) {}
-
-  int64_t stride() const { return codewords_.vectors() * kLanes; }
-  const uint8_t* bytes() const { return bytes_.data(); }
-
-  [[gnu::flatten]] void set(Metric metric, const float* query) {
-    const float sign = metric == Metric::kL2 ? 1 : -1;
-    F32 spreads{};
-    floor_ = 0;
-    for (int64_t sub = 0; sub < book_.m; ++sub) {
-      F32* costs = &costs_[sub * codewords_.vectors()];
-      F32 low = splat(kInfinity);
-      F32 high = splat(-kInfinity);
-      codewords_.score(metric, sub, query + sub * book_.dsub, [&](int64_t vector, F32 scores) {
-        costs[vector] = scores * sign;
-        low = lesser(scores * sign, low);
-        high = greater(scores * sign, high);
-      });
-      least_[sub] = reduce(low, lesser);
-      floor_ += least_[sub];
-      spreads = greater(high - least_[sub], spreads);
-    }
-    spread_ = reduce(spreads, greater);
-    span_ = kNan;
+struct TableSource {
+  TableSource(const CpuContext& context, const Codebook& book, Metric metric)
+      : codewords(context, book) {
+    if (metric == Metric::kIp) box = box_around(context, book);
   }
 
-  // Whether any row at all can cost at most `ceiling`.
-  bool admits(double ceiling) const { return !(ceiling < floor_); }
-
-  // Makes the bytes tell apart the costs that matter under `ceiling`, unless they still do. A cost
-  // beyond their span rules a row out by itself.
-  void focus(double ceiling) {
-    const auto span =
-        static_cast<float>(std::clamp(lesser(ceiling - floor_, spread_), 0x1p-100, 0x1p127));
-    if (span > 0.7F * span_ && span <= span_) return;
-    span_ = span;
-    scale_ = 254 / span;
-    const int64_t vectors = codewords_.vectors();
-    const F32* costs = costs_.data();
-    uint8_t* to = bytes_.data();
-    const F32 scale = splat(scale_);
-    for (int64_t sub = 0; sub < book_.m; ++sub) {
-      const F32 least = splat(least_[sub]);
-      for (int64_t vector = 0; vector < vectors; ++vector, to += kLanes) {
-        const I32 levels = to_int(lesser((*costs++ - least) * scale, splat(255.0F)));
-        store(to, to_bytes(levels));
-      }
-    }
-  }
-
-  // The largest sum of bytes of a row that costs at most `ceiling`.
-  double limit(double ceiling) const { return (ceiling - floor_) * scale_ * (1 + 0x1p-21); }
-
- private:
-  const Codebook& book_;
-  const CodewordLanes& codewords_;
-  Buffer<F32> costs_;      // (m, vectors)
-  Buffer<float> least_;    // (m)
-  Buffer<uint8_t> bytes_;  // (m, stride)
-  double floor_ = 0;       // the sum of least_
-  double spread_ = 0;      // the most that a cost exceeds its least
-  float span_ = kNan;
-  float scale_ = 0;
+  CodewordLanes codewords;
+  std::optional<Box> box;
 };
+
+namespace {
 
 // Each further bit doubles the lookups in a vector. Beyond this many, scalar loads are faster.
 constexpr int kMaxShuffledBits = kLookupBits > 0 ? kLookupBits + 3 : 0;
@@ -111,53 +54,92 @@ U8 entries_of(const U8* columns, uint64_t sub, auto bits, const uint8_t* table) 
   return entries;
 }
 
+// As many queries as have room for their tables in the L2 cache.
+int64_t team_size(const Codebook& book) {
+  constexpr int64_t kTeamEntries = 1 << 17;
+  return std::clamp<int64_t>(kTeamEntries / (book.m * book.ksub), 1, 8);
+}
+
+// Takes queries a team at a time. The first that needs a tile transposes it for the others.
 class LookupScanner final : public Scanner {
  public:
-  LookupScanner(const VectorSearch& search, const PqSearch& args, const CodewordLanes& codewords,
-                const float* reach)
+  LookupScanner(const VectorSearch& search, const PqSearch& args,
+                std::shared_ptr<const TableSource> source)
       : search_(search),
+        book_(args.codebook),
         format_(args.format),
-        reach_(reach),
+        source_(std::move(source)),
         scorer_(search.points.scorer()),
-        query_(search, *scorer_),
-        table_(args.codebook, codewords),
+        tile_rows_(tile_rows_for(format_.bytes())),
+        block_columns_(round_up(format_.bytes(), kPartBytes)),
         blocks_(args.codes, args.top.rows, format_.bytes()),
-        columns_(round_up(format_.bytes(), kPartBytes)) {}
+        columns_(tile_rows_ / kBlockRows * block_columns_) {}
 
   void run(const Scan& scan, Leaders& leaders) override {
-    for (const uint32_t query : scan.queries) {
-      set_query(scan, query);
-      const auto ceiling = [&] { return query_.ceiling(leaders, magnitude_); };
-      for_each_tile(scan, kTileRows, [&](Rows rows) {
-        if (!table_.admits(ceiling())) return;
-        table_.focus(ceiling());
-        estimate(rows);
-        query_.settle(rows, estimates_, leaders, [&] { return table_.limit(ceiling()); });
+    const Range all{0, std::ssize(scan.queries)};
+    const int64_t teams = ceil_div(all.size(), team_size(book_));
+    for (int64_t index = 0; index < teams; ++index) {
+      const std::span<Member> team = form_team(scan, all.part(index, teams));
+      for_each_tile(scan, tile_rows_, [&](Rows rows) {
+        Columns columns = team.size() > 1 ? Columns::kToKeep : Columns::kFleeting;
+        for (Member& member : team) {
+          const auto ceiling = [&] { return member.query.ceiling(leaders, member.magnitude); };
+          if (!member.table.admits(ceiling())) continue;
+          member.table.focus(ceiling());
+          estimate(member.table, rows, std::exchange(columns, Columns::kKept));
+          member.query.settle(rows, estimates_, leaders,
+                              [&] { return member.table.limit(ceiling()); });
+        }
       });
     }
   }
 
  private:
-  void set_query(const Scan& scan, uint32_t query) {
-    query_.set(scan, query);
-    // An inner product's table serves every list.
-    const bool l2 = search_.metric == Metric::kL2;
-    const std::pair<int64_t, int64_t> owner(scan.first_query + query, l2 ? scan.list : 0);
-    if (std::exchange(table_owner_, owner) == owner) return;
-    table_.set(search_.metric, query_.vector());
-    if (!l2) magnitude_ = weighted_magnitude(query_.vector(), reach_, search_.dim);
+  struct Member {
+    ListQuery query;
+    ByteTable table;
+    std::pair<int64_t, int64_t> table_owner{-1, -1};  // query and list
+    double magnitude = 0;
+  };
+
+  // A lone query reuses the room of one block, which stays in the L1 cache.
+  enum class Columns : uint8_t { kFleeting, kToKeep, kKept };
+
+  std::span<Member> form_team(const Scan& scan, Range places) {
+    while (std::ssize(members_) < places.size()) {
+      members_.push_back({{search_, *scorer_}, {book_, source_->codewords}});
+    }
+    for (int64_t i = 0; i < places.size(); ++i) {
+      Member& member = members_[i];
+      const uint32_t query = scan.queries[places.begin + i];
+      member.query.set(scan, query);
+      // An inner product's table serves every list.
+      const std::pair<int64_t, int64_t> owner(scan.first_query + query,
+                                              search_.metric == Metric::kL2 ? scan.list : 0);
+      if (std::exchange(member.table_owner, owner) == owner) continue;
+      member.table.set(search_.metric, member.query.vector());
+      if (const auto& box = source_->box) {
+        member.magnitude = weighted_magnitude(member.query.vector(), box->reach.data(), box->dim);
+      }
+    }
+    return std::span(members_).first(places.size());
   }
 
-  void estimate(Rows rows) {
+  void estimate(const ByteTable& table, Rows rows, Columns state) {
     const int64_t count = std::ssize(rows);
     for (int64_t first = 0; first < count; first += kBlockRows) {
-      const uint8_t* block = blocks_.block(rows.subspan(first));
       F32* sums = &estimates_.of[first / kLanes];
       with_constant<4, 8>(format_.bits, [&](auto bits) {
         if constexpr (kLookupBits > 0) {
-          if (bits <= kMaxShuffledBits) return sum_by_shuffles(block, bits, sums);
+          if (bits <= kMaxShuffledBits) {
+            U8* columns =
+                &columns_[state == Columns::kFleeting ? 0 : first / kBlockRows * block_columns_];
+            const uint8_t* read = state == Columns::kKept ? reinterpret_cast<uint8_t*>(columns)
+                                                          : transpose(rows.subspan(first), columns);
+            return sum_by_shuffles(table, columns, read, bits, sums);
+          }
         }
-        sum_one_by_one(block, bits, sums);
+        sum_one_by_one(table, blocks_.block(rows.subspan(first)), bits, sums);
       });
     }
     for (int64_t row = count; row % kBlockRows != 0; ++row)
@@ -167,15 +149,22 @@ class LookupScanner final : public Scanner {
     estimates_.least = least;
   }
 
-  template <class Bits>
-  [[gnu::flatten]] void sum_by_shuffles(const uint8_t* block, Bits bits, F32* sums) {
+  // Returns the block that it read.
+  const uint8_t* transpose(Rows rows, U8* columns) {
     const int64_t bytes = format_.bytes();
-    U8* columns = columns_.data();
+    const uint8_t* block = blocks_.block(rows);
     for (int64_t byte = 0; byte < bytes; byte += kPartBytes) {
       transpose_bytes(block + byte, bytes, columns + byte);
     }
-    const int64_t stride = table_.stride();
-    const uint8_t* table = table_.bytes();
+    return block;
+  }
+
+  // Meanwhile fetches what follows the block at `read`.
+  template <class Bits>
+  [[gnu::flatten]] void sum_by_shuffles(const ByteTable& byte_table, const U8* columns,
+                                        const uint8_t* read, Bits bits, F32* sums) const {
+    const int64_t stride = byte_table.stride();
+    const uint8_t* table = byte_table.bytes();
     std::array<U32, 4> totals{};
     constexpr int64_t kSubsPer16Bits = 256;
     for (int64_t first = 0; first < format_.m; first += kSubsPer16Bits) {
@@ -184,7 +173,7 @@ class LookupScanner final : public Scanner {
       U16 both{};
       U16 odd{};
       const auto add = [&](int64_t sub) {
-        stream_ahead(block + sub * bits * (kBlockRows / 8));
+        stream_ahead(read + sub * bits * (kBlockRows / 8));
         const U16 entries =
             std::bit_cast<U16>(entries_of(columns, sub, bits, table + sub * stride));
         both += entries;
@@ -206,8 +195,9 @@ class LookupScanner final : public Scanner {
   }
 
   template <class Bits>
-  [[gnu::flatten]] void sum_one_by_one(const uint8_t* block, Bits bits, F32* sums) const {
-    const uint8_t* table = table_.bytes();
+  [[gnu::flatten]] void sum_one_by_one(const ByteTable& byte_table, const uint8_t* block, Bits bits,
+                                       F32* sums) const {
+    const uint8_t* table = byte_table.bytes();
     const int64_t stride = std::max(int64_t{1} << bits, kLanes);  // the table's, as a constant
     for (int64_t first = 0; first < kBlockRows; first += kRowsAtOnce) {
       const auto totals =
@@ -220,19 +210,26 @@ class LookupScanner final : public Scanner {
   }
 
   const VectorSearch& search_;
+  const Codebook& book_;
   CodeFormat format_;
-  const float* reach_;
+  std::shared_ptr<const TableSource> source_;
   std::unique_ptr<Scorer> scorer_;
-  ListQuery query_;
-  double magnitude_ = 0;
-  ByteTable table_;
-  std::pair<int64_t, int64_t> table_owner_{-1, -1};  // query and list
+  std::vector<Member> members_;  // they keep their tables from scan to scan
+  int64_t tile_rows_;
+  int64_t block_columns_;
   ByteBlocks blocks_;
-  Buffer<U8> columns_;
+  Buffer<U8> columns_;  // (blocks of a tile, block_columns)
   Estimates estimates_;
 };
 
 }  // namespace
+
+LookupMethod::LookupMethod(const VectorSearch& search, const PqSearch& args,
+                           int64_t lists_per_table)
+    : search_(search),
+      args_(args),
+      lists_per_table_(lists_per_table),
+      source_(args.codebook.dim() * args.codebook.ksub, args.codebook, search.metric) {}
 
 Cycles LookupMethod::cycles() const {
   constexpr int64_t kMaxTableEntries = 1 << 20;
@@ -242,33 +239,22 @@ Cycles LookupMethod::cycles() const {
   const int bits = args_.format.bits;
   const auto vectors = static_cast<double>(ceil_div(book.ksub, kLanes));
   const bool aligned = bits == 4 || bits == 8;
-  const double shuffles = (aligned ? 6 : 10) + std::ldexp(4, bits - kLookupBits);
-  const double scalar = aligned ? 1 : 2;
+  const double shuffles = (aligned ? 3 : 7) + std::ldexp(4, bits - kLookupBits);
+  const double scalar = aligned ? 0.7 : 2;
   const double per_code = bits <= kMaxShuffledBits ? shuffles / kVectorBytes : scalar;
   const double values = vectors * static_cast<double>(book.dim());
+  const double table = 3 * values + m * (15 + 3 * vectors);
+  const double per_row = static_cast<double>(args_.format.bytes()) / 10;
+  const int64_t team = team_size(book);
   return {.once = 10 * values,
-          .per_row = 0,
-          .per_query = 300 + 2 * values + m * (15 + 3 * vectors),
-          .per_pair = 0.5 + m * per_code};
-}
-
-void LookupMethod::prepare(const CpuContext& context) {
-  const Codebook& book = args_.codebook;
-  codewords_ = CodewordLanes(context, book);
-  if (search_.metric == Metric::kL2) return;
-  reach_ = Buffer<float>(book.dim());
-  std::fill_n(&reach_[book.dim()], kLanes, 0);
-  for (int64_t i = 0; i < book.dim(); ++i) {
-    F32 reach{};
-    for (int64_t vector = 0; vector < codewords_.vectors(); ++vector) {
-      reach = greater(magnitude(codewords_.values(i / book.dsub, vector, i % book.dsub)), reach);
-    }
-    reach_[i] = reduce(reach, greater);
-  }
+          .per_row = per_row,
+          .per_query = 1000 + table / static_cast<double>(lists_per_table_),
+          .per_pair = 0.5 + m * per_code + per_row / static_cast<double>(team),
+          .team_size = team};
 }
 
 std::unique_ptr<Scanner> LookupMethod::scanner() const {
-  return std::make_unique<LookupScanner>(search_, args_, codewords_, reach_.data());
+  return std::make_unique<LookupScanner>(search_, args_, source_.get());
 }
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -3,25 +3,28 @@
 #pragma once
 
 #include "kernels/cpu/search/exact.h"
-#include "kernels/cpu/tables.h"
+#include "kernels/cpu/search/from_codebook.h"
 #include "kernels/pq_search.h"
 
 namespace torchpq::TORCHPQ_SET {
 
+struct TableSource;
+
 class LookupMethod final : public Method {
  public:
-  LookupMethod(const VectorSearch& search, const PqSearch& args) : search_(search), args_(args) {}
+  // `lists_per_table`: how many lists a thread is likely to scan with a table that it has built.
+  LookupMethod(const VectorSearch& search, const PqSearch& args, int64_t lists_per_table);
 
   Cycles cycles() const override;
   std::unique_ptr<Scanner> scanner() const override;
 
  private:
-  void prepare(const CpuContext& context) override;
+  void prepare(const CpuContext& context) override { source_.prepare(context); }
 
   const VectorSearch& search_;
   const PqSearch& args_;
-  CodewordLanes codewords_;
-  Buffer<float> reach_;  // for ip: the largest magnitude in each dimension
+  int64_t lists_per_table_;
+  FromCodebook<TableSource> source_;
 };
 
 }  // namespace torchpq::TORCHPQ_SET

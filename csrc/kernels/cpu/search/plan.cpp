@@ -15,7 +15,9 @@ int64_t early_probes(const Lists& lists, int64_t k) {
   if (k < kMinK || lists.nprobe < 4) return 0;
   const int64_t rows = std::transform_reduce(lists.ends, lists.ends + lists.count, lists.starts,
                                              int64_t{1}, std::plus{}, std::minus{});
-  return std::min(ceil_div(4 * k, ceil_div(rows, lists.count + 1)), lists.nprobe / 4);
+  const int64_t list_rows = ceil_div(rows, lists.count + 1);
+  const int64_t early = std::min(ceil_div(4 * k, list_rows), lists.nprobe / 4);
+  return early * list_rows < k ? 0 : early;  // fewer than k rows would set no bar
 }
 
 }  // namespace
@@ -31,7 +33,16 @@ Plan::Plan(const CpuContext& context, const Lists& lists, int64_t queries, int64
   std::ranges::sort(groups_, {}, &Group::mean_rank);
   const double share =
       threads_ == 1 ? cycles : cycles / static_cast<double>(threads_ * kSharesPerThread);
-  for (const Group& group : groups_) split(group, share);
+  for (const Group& group : groups_) {
+    const Range all{0, std::ssize(group.task.queries)};
+    const int64_t teams = teams_for(group, share);
+    for (int64_t team = 0; team < teams; ++team) {
+      const Range own = all.part(team, teams);
+      Task task = group.task;
+      task.queries = task.queries.subspan(own.begin, own.size());
+      split(task, share);
+    }
+  }
 }
 
 // A counting sort, in which each thread counts and then places its own part of the queries.
@@ -120,23 +131,36 @@ double Plan::choose_methods(std::span<Method* const> methods) {
   return total;
 }
 
-// Cuts a group into tasks of about `share` cycles. A cut through the rows repeats the work for each
-// query, and one through the queries that for each row, so the cheaper cut is made first.
-void Plan::split(const Group& group, double share) {
-  const Task& whole = group.task;
+// Each team repeats the work for every row, and each thread that joins a team the work for its
+// queries. The two are balanced.
+int64_t Plan::teams_for(const Group& group, double share) const {
+  const Cycles& method = methods_[group.task.method];
+  if (method.team_size == 0) return 1;
+  const int64_t queries = std::ssize(group.task.queries);
+  const double threads = std::min(static_cast<double>(threads_), group.cycles / share);
+  const double balanced =
+      std::sqrt(threads * method.of(0, queries) / method.of(group.task.rows.size(), 0));
+  const int64_t fewest = ceil_div(queries, method.team_size);
+  return threads <= 1 ? fewest : std::clamp<int64_t>(std::llround(balanced), fewest, queries);
+}
+
+// Cuts a task into some of about `share` cycles. A cut through the rows repeats the work for each
+// query, and one through the queries that for each row, so the cheaper cut is made first. A
+// team stays whole.
+void Plan::split(const Task& whole, double share) {
   const Cycles& method = methods_[whole.method];
   const Range queries{0, std::ssize(whole.queries)};
-  const auto wanted = static_cast<int64_t>(std::ceil(group.cycles / share));
-  const int64_t most_row_parts = std::max<int64_t>(1, whole.rows.size() / kTileRows);
+  const double cycles = method.of(whole.rows.size(), queries.size());
+  const auto wanted = static_cast<int64_t>(std::ceil(cycles / share));
+  const int64_t most_row_parts = ceil_div(whole.rows.size(), kTileRows);
   const int64_t row_parts =
       std::min(most_row_parts, method.per_row > 0 ? wanted : ceil_div(wanted, queries.size()));
   const double repeated = method.of(whole.rows.size(), 0);
-  const double useful_parts =
-      std::min<double>(static_cast<double>(queries.size()),
-                       std::max(static_cast<double>(ceil_div(threads_, row_parts)),
-                                group.cycles / (8 * repeated + 1)));
-  const int64_t query_parts =
-      std::min(ceil_div(wanted, row_parts), static_cast<int64_t>(useful_parts));
+  const double useful_parts = std::min<double>(
+      static_cast<double>(queries.size()),
+      std::max(static_cast<double>(ceil_div(threads_, row_parts)), cycles / (8 * repeated + 1)));
+  const int64_t most_query_parts = method.team_size > 0 ? 1 : static_cast<int64_t>(useful_parts);
+  const int64_t query_parts = std::min(ceil_div(wanted, row_parts), most_query_parts);
   for (int64_t row_part = 0; row_part < row_parts; ++row_part) {
     for (int64_t query_part = 0; query_part < query_parts; ++query_part) {
       const Range own = queries.part(query_part, query_parts);

@@ -32,7 +32,8 @@ class Plan {
 
   void group_by_list(const CpuContext& context, const Lists& lists, int64_t queries, int64_t early);
   double choose_methods(std::span<Method* const> methods);
-  void split(const Group& group, double share);
+  int64_t teams_for(const Group& group, double share) const;
+  void split(const Task& whole, double share);
 
   Buffer<uint32_t> queries_;  // list after list
   std::vector<Cycles> methods_;

@@ -38,7 +38,8 @@ class Searcher {
     const int64_t step = std::max<int64_t>(16, leaders.k() / 64);
     const int64_t sample_rows = all.ends[0] / step;
     const double expected = static_cast<double>(leaders.k()) / static_cast<double>(step);
-    Leaders sample(batch.size(), static_cast<int64_t>(expected + 3 * std::sqrt(expected) + 2));
+    Leaders sample(context_, batch.size(),
+                   static_cast<int64_t>(expected + 3 * std::sqrt(expected) + 2));
     search_afresh(all_rows(sample_rows), step, batch, sample);
     for_each_item(context_, batch.size(), 10 * sample.k(),
                   [&](int64_t query) { leaders.reset(query, sample.tighten(query)); });
@@ -86,8 +87,10 @@ Score score_from(uint32_t cost, Metric metric) {
 }
 
 template <class Score>
-void write_results(Leaders& leaders, int64_t query, Metric metric, bool sorted, int64_t k,
-                   Score* scores, int64_t* indices) {
+void write_results(Leaders& leaders, int64_t query, Metric metric, bool sorted,
+                   const TopK<Score>& top, int64_t first) {
+  Score* scores = top.scores + first;
+  int64_t* indices = top.indices + first;
   // The keys are sorted in the memory that their rows end up in.
   auto* keys = reinterpret_cast<Key*>(indices);
   const int64_t found = leaders.finish(query, !sorted, keys);
@@ -96,8 +99,11 @@ void write_results(Leaders& leaders, int64_t query, Metric metric, bool sorted, 
     scores[i] = score_from<Score>(key_cost(key), metric);
     indices[i] = key_row(key);
   }
-  std::fill(scores + found, scores + k, score_from<Score>(key_cost(kNoKey), metric));
-  std::fill(indices + found, indices + k, -1);
+  std::fill(scores + found, scores + top.k, score_from<Score>(key_cost(kNoKey), metric));
+  std::fill(indices + found, indices + top.k, -1);
+  if (top.ids == nullptr) return;
+  for (int64_t i = 0; i < found; ++i) top.ids[first + i] = top.row_ids[indices[i]];
+  std::fill_n(top.ids + first + found, top.k - found, -1);
 }
 
 }  // namespace
@@ -107,6 +113,9 @@ void search(const CpuContext& context, const TopK<Score>& top, const Lists& list
             std::span<Method* const> methods, Metric metric, bool sorted) {
   const int64_t k = std::clamp<int64_t>(top.rows, 1, top.k);
   const Batches batches = plan_batches(context, lists, top.queries, k, methods);
+  fault_in(context, top.scores, top.queries * top.k);
+  fault_in(context, top.indices, top.queries * top.k);
+  if (top.ids != nullptr) fault_in(context, top.ids, top.queries * top.k);
   const SerialContext alone;
   if (batches.workers > 1) {
     methods = methods.subspan(batches.method, 1);
@@ -115,7 +124,7 @@ void search(const CpuContext& context, const TopK<Score>& top, const Lists& list
   const CpuContext& helpers = batches.workers > 1 ? alone : context;
 
   run_workers(context, batches.workers, batches.count, [&](Queue& queue) {
-    Leaders leaders(ceil_div(top.queries, batches.count), k);
+    Leaders leaders(helpers, ceil_div(top.queries, batches.count), k);
     Searcher searcher(helpers, methods, top.mask);
     for (int64_t index = 0; queue.take(index);) {
       const Range batch = Range{0, top.queries}.part(index, batches.count);
@@ -123,9 +132,7 @@ void search(const CpuContext& context, const TopK<Score>& top, const Lists& list
       if (own.probes != nullptr) own.probes += batch.begin * own.nprobe;
       searcher.search(own, batch, leaders);
       for_each_item(helpers, batch.size(), 20 * top.k, [&](int64_t query) {
-        const int64_t first = (batch.begin + query) * top.k;
-        write_results(leaders, query, metric, sorted, top.k, top.scores + first,
-                      top.indices + first);
+        write_results(leaders, query, metric, sorted, top, (batch.begin + query) * top.k);
       });
     }
   });

@@ -51,6 +51,9 @@ struct Cycles {
   double per_row;
   double per_query;
   double per_pair;
+  // Above 0 for a method that takes queries in teams of at most this many, and pays `per_query`
+  // again whenever a thread changes teams.
+  int64_t team_size = 0;
 
   double of(int64_t rows, int64_t queries) const {
     const auto row_count = static_cast<double>(rows);
