@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from ops.scans import cuda_scan
 from torchpq import _C, build_info
 
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
@@ -58,9 +59,8 @@ def backend(request):
     "cuda" comes a second time with the tensor-core scan forced, which small searches do not take.
     """
     if request.param.startswith("cuda"):
-        _C.use_cuda_scan(_C.CudaScan.fastest if request.param == "cuda" else _C.CudaScan.bounded)
-        yield "cuda"
-        _C.use_cuda_scan(_C.CudaScan.fastest)
+        with cuda_scan("fastest" if request.param == "cuda" else "bounded"):
+            yield "cuda"
         return
     before = _C.instruction_set()
     _C.use_instruction_set(request.param)

@@ -151,6 +151,25 @@ def ivfpq_search(
     return top_k(probed, k, metric, mask)
 
 
+def _probe_and_search(
+    queries,
+    centroids,
+    codebook,
+    codes,
+    ids,
+    list_starts,
+    list_ends,
+    nprobe,
+    k,
+    metric="l2",
+    mask=None,
+):
+    probes = knn(queries, centroids, nprobe, metric)[1]
+    lists = centroids, codebook, codes, list_starts, list_ends
+    scores, rows = ivfpq_search(queries, probes, *lists, k, metric, mask)
+    return scores, rows, ids[rows].masked_fill(rows < 0, -1)
+
+
 def hamming_topk(queries, codes, k, sorted=True, mask=None):
     parts = pieces(queries, 2 * len(codes))
     found = [top_k(hamming_distances(part, codes), k, mask=mask) for part in parts]

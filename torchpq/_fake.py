@@ -45,8 +45,14 @@ def _centroid_means(x: Tensor, labels: Tensor, k: int, *_: Any) -> Pair:
     return means, means.new_empty((m, k))
 
 
+def _probe_and_search(queries: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    _centroids, _codebook, _codes, _ids, _starts, _ends, _nprobe, k, *_ = others
+    scores, rows = _top_k(queries, k)
+    return scores, rows, torch.empty_like(rows)
+
+
 # The dispatcher passes arguments by position and leaves out trailing defaults.
-FAKE_KERNELS: dict[str, Callable[..., Tensor | Pair]] = {
+FAKE_KERNELS: dict[str, Callable[..., Tensor | tuple[Tensor, ...]]] = {
     "pq_encode": _pq_encode,
     "pq_decode": _pq_decode,
     "pack_codes": lambda indices, bits: _packed(indices, indices.shape[-1] * bits),
@@ -64,4 +70,5 @@ FAKE_KERNELS: dict[str, Callable[..., Tensor | Pair]] = {
     "hamming_topk": lambda queries, codes, k, *_: _top_k(queries, k, torch.int32),
     "_assign": lambda x, codebook: _rows(x, codebook.shape[0], dtype=torch.int32),
     "_centroid_means": _centroid_means,
+    "_probe_and_search": _probe_and_search,
 }

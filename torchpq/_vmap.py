@@ -22,6 +22,7 @@ OWN_DIMS = {
     "argmax": (1,),
     "lsh_encode": (1,),
     "hamming_topk": (1,),
+    "_probe_and_search": (1,),
 }
 
 
@@ -64,6 +65,6 @@ def vmap_rule(name: str) -> Callable[..., tuple[Any, Any]]:
             result = at_once(info.batch_size, in_dims, args)
         else:
             result = _one_by_one(op, info.batch_size, in_dims, args)
-        return result, 0 if isinstance(result, Tensor) else (0, 0)
+        return result, 0 if isinstance(result, Tensor) else (0,) * len(result)
 
     return rule

@@ -190,8 +190,8 @@ class ShardedIndex(nn.Module):
         index, (k, needs_gradient) = self.index, call["options"].tolist()
         filters = call.get("allow"), call.get("exclude")
         index._check_search(call["queries"], k, self._device)
-        prepared, scores, rows = index._candidates(call["queries"], k, *filters)
-        reply = {"scores": scores, "ids": index._ids[rows]}
+        prepared, scores, rows, ids = index._candidates(call["queries"], k, *filters)
+        reply = {"scores": scores, "ids": ids}
         if index.refine > 0:
             reply["refined"] = row_scores(
                 prepared, index._vectors, rows.clamp_min(0), index._metric

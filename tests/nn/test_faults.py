@@ -164,7 +164,7 @@ def test_too_few_training_rows(module, device):
 def test_a_request_that_cannot_fit_is_refused(kind, device):
     index, queries = filled(kind, device), vectors(1000, 2, device)
     with pytest.raises(RuntimeError, match="out of memory"):
-        index(queries, 10**12)
+        index(queries, 10**15)
     assert_searches_right(index, queries[:2])
 
 

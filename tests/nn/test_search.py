@@ -150,9 +150,9 @@ def test_autocast_and_tf32_change_nothing(kind, device):
 
 @pytest.mark.parametrize(
     ("kind", "ops"),
-    [("ivf", ["knn", "ivfpq_search", "take"]), ("flat", ["slice", "pq_search", "take"])],
+    [("ivf", ["_probe_and_search"]), ("flat", ["slice", "pq_search", "take"])],
 )
-def test_a_plain_search_is_three_ops(kind, ops, device):
+def test_a_plain_search_is_few_ops(kind, ops, device):
     index, queries, seen = filled(kind, device), vectors(1, 2, device), []
 
     class Recorder(TorchDispatchMode):

@@ -12,7 +12,7 @@ DIM = M * DSUB
 OPS = [
     "pq_encode", "pq_decode", "pack_codes", "unpack_codes", "adc_table", "adc_scan", "knn",
     "pq_search", "ivfpq_search", "l2norm", "argmax", "lsh_encode", "hamming_topk", "_assign",
-    "_centroid_means",
+    "_centroid_means", "_probe_and_search",
 ]  # fmt: skip
 PUBLIC_OPS = [op for op in OPS if not op.startswith("_")]
 every_op = pytest.mark.parametrize("op", OPS)
@@ -45,6 +45,17 @@ def sample(op, device, size="few", draw=integers):
             "codes": codes,
             "list_starts": starts,
             "list_ends": ends,
+            **search,
+        },
+        "_probe_and_search": {
+            "queries": x,
+            "centroids": draw(LISTS, DIM),
+            "codebook": codebook,
+            "codes": codes,
+            "ids": 3 * torch.randperm(rows),
+            "list_starts": starts,
+            "list_ends": ends,
+            "nprobe": 3,
             **search,
         },
         "l2norm": {"x": draw(4, rows * 25) if size == "many" else x, "squared": True},

@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 
 import reference
-from ops.checks import assert_top_k, holds_integers, rounding_slack
+from ops.checks import assert_top_k, assert_within, holds_integers, rounding_slack
 from ops.inputs import (
     Case,
     integers,
@@ -102,6 +102,24 @@ def check_search(op, case, metric, device):
     __tracebackhide__ = True
     arguments, scores, slack = _problem(op, case, metric, device)
     assert_top_k(getattr(torch.ops.torchpq, op)(*arguments), scores, slack, case.k, metric)
+
+
+def check_probe_and_search(case, metric, device):
+    """It must give the bits of the three ops that it stands for."""
+    __tracebackhide__ = True
+    ops = torch.ops.torchpq
+    queries, _, centroids, *stored, starts, ends, k, _, mask = search_arguments(
+        "ivfpq_search", case, metric, device
+    )
+    ids = torch.randperm(case.n, device=device) + 2**40
+    probes = ops.knn(queries, centroids, case.nprobe, metric)[1]
+    scores, rows = ops.ivfpq_search(
+        queries, probes, centroids, *stored, starts, ends, k, metric, mask
+    )
+    found = ops._probe_and_search(
+        queries, centroids, *stored, ids, starts, ends, case.nprobe, k, metric, mask
+    )
+    assert_within(found, (scores, rows, torch.cat([ids, ids.new_tensor([-1])])[rows]))
 
 
 def assert_queries(op, arguments, found, chosen):

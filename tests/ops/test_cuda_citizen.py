@@ -7,8 +7,8 @@ import reference
 from ops.checks import assert_within
 from ops.inputs import random_bytes
 from ops.samples import call, every_op, every_size, sample, tensors_in
+from ops.scans import cuda_scan
 from ops.searches import Search, assert_queries, search_arguments
-from torchpq import _C
 
 pytestmark = pytest.mark.cuda
 SCRATCH_LIMIT = 2**30
@@ -16,9 +16,8 @@ SCRATCH_LIMIT = 2**30
 
 @pytest.fixture(params=["fastest", "bounded"])
 def either_scan(request):
-    _C.use_cuda_scan(getattr(_C.CudaScan, request.param))
-    yield
-    _C.use_cuda_scan(_C.CudaScan.fastest)
+    with cuda_scan(request.param):
+        yield
 
 
 def overwrite(arguments, others):

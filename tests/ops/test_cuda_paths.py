@@ -13,10 +13,10 @@ from ops import test_codec as codec
 from ops import test_hamming as hamming
 from ops import test_rows as rows
 from ops.checks import FLOATS
-from ops.searches import Search, check_search
+from ops.scans import cuda_scan
+from ops.searches import Search, check_probe_and_search, check_search
 from ops.test_codec import Codec
 from ops.test_hamming import Hamming
-from torchpq import _C
 
 pytestmark = pytest.mark.cuda
 PATHS = {}
@@ -40,6 +40,7 @@ EVERY = ["knn", *CODED]
 searches(
     "bounded",
     CODED,
+    Search(9, 701, 32, 4, mask="half"),
     Search(20, 701, 32, 1),
     Search(60, 701, 31, 2, shift=True, mask="half"),
     Search(90, 701, 48, 2),
@@ -87,6 +88,8 @@ searches(
     Search(1, 20_001, 4, 2, k=17_000),
 )
 searches("exact", ["ivfpq_search"], Search(300, 701, 4, 2, lists=50, nprobe=40, probes="untidy"))
+for scan in ("exact", "bounded"):
+    path(scan, check_probe_and_search, Search(20, 701, 8, 4, k=600), "l2")
 
 for width in (7, 23, 24, 32, 96, 200):
     path("bounded", hamming.check_hamming, Hamming(70, 1501, width, mask="half"))
@@ -124,11 +127,8 @@ for dtype in (*FLOATS, torch.float64):
 def follow(name):
     __tracebackhide__ = True
     scan, check = PATHS[name]
-    _C.use_cuda_scan(getattr(_C.CudaScan, scan))
-    try:
+    with cuda_scan(scan):
         check()
-    finally:
-        _C.use_cuda_scan(_C.CudaScan.fastest)
 
 
 @pytest.mark.parametrize("name", PATHS)

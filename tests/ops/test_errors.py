@@ -5,7 +5,7 @@ import torch
 
 from ops.samples import OPS, call, every_op, sample, tensors_in
 
-SEARCHES = ["knn", "pq_search", "ivfpq_search", "hamming_topk"]
+SEARCHES = ["knn", "pq_search", "ivfpq_search", "hamming_topk", "_probe_and_search"]
 WITH_CODEBOOK = ["pq_encode", "pq_decode", "adc_table", "pq_search", "ivfpq_search"]
 WITH_CODES = ["pq_decode", "unpack_codes", "adc_scan", "pq_search", "ivfpq_search"]
 WITH_QUERIES = ["adc_table", "knn", "pq_search", "ivfpq_search"]
@@ -22,7 +22,7 @@ FAULTS = [
     (WITH_CODES, "codes", lambda x: x[:, :3], r"codes must .* of 4 .* got uint8 \[\d+, 3\]"),
     (WITH_CODES, "codes", torch.Tensor.long, "codes must be uint8, got int64"),
     (SEARCHES, "k", lambda _: -1, "k must be at least 0, got -1"),
-    (SEARCHES, "k", lambda _: 10**12, "out of memory"),
+    (SEARCHES, "k", lambda _: 10**15, "out of memory"),  # too much even to overcommit
     (SEARCHES, "mask", lambda x: x[1:], r"mask must be bool \[300\].* got bool \[299\]"),
     (SEARCHES, "mask", torch.Tensor.float, "mask must be bool .* got float32"),
     (["pq_encode"], "x", lambda x: x.T, r"x must .* of 16 .* \[16, 4\].*pass its \.T"),
@@ -39,6 +39,8 @@ FAULTS = [
     (["ivfpq_search"], "probes", torch.Tensor.float, "probes must hold integers.* got float32"),
     (["ivfpq_search"], "centroids", lambda x: x[:, 1:], r"centroids must .* of 16 .*\[5, 15\]"),
     (["ivfpq_search"], "list_ends", lambda x: x[1:], r"list_ends must .* of 5 .* int64 \[4\]"),
+    (["_probe_and_search"], "ids", lambda x: x[1:], r"ids must .* of 300 .* int64 \[299\]"),
+    (["_probe_and_search"], "nprobe", lambda _: -1, "nprobe must be at least 0, got -1"),
     (["hamming_topk"], "queries", lambda x: x[:, 1:], r"queries must .* of 4 .* uint8 \[4, 3\]"),
     (["hamming_topk"], "codes", torch.Tensor.char, r"got int8.*\(codes.short\(\) \+ 128\).byte"),
 ]

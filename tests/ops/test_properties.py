@@ -143,6 +143,20 @@ def test_the_bound_rules_out_no_nearest_codeword(draw, device):
 
 
 @drawn(30)
+def test_centroid_means(draw, device):
+    rows, m, dsub = draw(row_counts), draw(st.integers(1, 6)), draw(st.integers(1, 40))
+    k, layout = draw(st.integers(1, 300)), draw(layouts)
+    scale = 10.0 ** draw(st.integers(-15, 15))
+    x = torch.randn(rows, m * dsub, device=device) * scale
+    labels = torch.randint(-1, k + 1, (rows, m), dtype=torch.int32, device=device)
+    weights = torch.rand(rows, m, device=device) + 0.1 if draw(st.booleans()) else None
+    means, totals = ops._centroid_means(layout(x), layout(labels), k, weights)
+    wanted_means, wanted_totals = reference._centroid_means(x, labels, k, weights)
+    assert_within(totals, wanted_totals, 1e-6 * wanted_totals, "totals")
+    assert_within(means, wanted_means, 5e-6 * scale, "means")
+
+
+@drawn(30)
 def test_adc_scan(draw, device):
     m, bits = draw(st.integers(1, 20)), draw(st.integers(1, 10))
     heads = st.sampled_from([(), (1,), (3,), (2, 1), (2, 3)])

@@ -3,6 +3,7 @@
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,6 +27,16 @@ def test_every_op_has_a_sample():
     assert {name for name in registered if name.startswith("torchpq::")} == {
         f"torchpq::{op}" for op in OPS
     }
+
+
+def test_ops_keep_the_schemas_that_saved_models_name():
+    """Private ops too. Never change a line of the file: add one."""
+    lines = Path(__file__).with_name("schemas.txt").read_text().splitlines()
+    kept = [torch._C.parse_schema(line) for line in lines]
+    assert {schema.name for schema in kept} == {f"torchpq::{op}" for op in OPS}
+    for schema in kept:
+        op = getattr(torch.ops.torchpq, schema.name.removeprefix("torchpq::"))
+        assert op.default._schema.is_backward_compatible_with(schema), schema
 
 
 @pytest.mark.parametrize("layout", [shifted, strided])

@@ -11,7 +11,13 @@ import torch
 import reference
 from ops.checks import assert_within
 from ops.inputs import KINDS, both_metrics, cases
-from ops.searches import Search, assert_queries, check_search, search_arguments
+from ops.searches import (
+    Search,
+    assert_queries,
+    check_probe_and_search,
+    check_search,
+    search_arguments,
+)
 
 SEARCHES = ["knn", "pq_search", "ivfpq_search"]
 every_search = pytest.mark.parametrize("op", SEARCHES)
@@ -115,6 +121,20 @@ def test_batch_sizes(op, case, backend):
 )
 def test_lists_and_probes(case, metric, backend):
     check_search("ivfpq_search", case, metric, backend)
+
+
+@with_metrics_in_turn(
+    few_and_many(
+        *({"nprobe": nprobe} for nprobe in (0, 1, 9)),
+        *({"k": k} for k in (0, 1, 5010)),
+        {"k": 17_000, "n": 30_000, "m": 2, "nprobe": 6},
+        {"n": 0},
+        {"lists": 1500, "nprobe": 100, "mask": "half"},
+        *({"data": kind} for kind in ("normal", "equal_rows", "nan")),
+    )
+)
+def test_probe_and_search(case, metric, backend):
+    check_probe_and_search(case, metric, backend)
 
 
 @with_metrics_in_turn(

@@ -98,6 +98,7 @@ class HammingIndex(Index):
         lists = x.new_zeros([x.size(0)], dtype=torch.int32)
         return lists, self._hashed(x), self._to_refine_by(x, first_row)
 
-    def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         codes, mask = self._filled(mask)
-        return torch.ops.torchpq.hamming_topk(self._hashed(queries), codes, k, True, mask)
+        scores, rows = torch.ops.torchpq.hamming_topk(self._hashed(queries), codes, k, True, mask)
+        return scores, rows, self._ids.take(rows)

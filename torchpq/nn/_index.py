@@ -49,8 +49,8 @@ class Index(Storage):
         """The queries in the space of the vectors to refine by."""
         raise NotImplementedError
 
-    def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Scores and rows for prepared queries."""
+    def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Scores, rows and ids for prepared queries."""
         raise NotImplementedError
 
     def _differentiable(self, scores: Tensor, rows: Tensor, queries: Tensor) -> Tensor:
@@ -81,10 +81,10 @@ class Index(Storage):
         count = self.k if k is None else k
         if not is_tracing:  # a trace would warn about each size that is compared
             self._check_search(queries, count, stored_ids.device)
-        prepared, scores, rows = self._candidates(queries, count, allow, exclude)
+        prepared, scores, rows, ids = self._candidates(queries, count, allow, exclude)
         if self.refine > 0:
             scores, rows = reranked(prepared, self._vectors, rows, count, self._metric)
-        ids = stored_ids.take(rows)
+            ids = stored_ids.take(rows)
 
         # All that can wait comes after the last launch, where a GPU's own work hides it.
         if self.refine > 0:
@@ -106,18 +106,19 @@ class Index(Storage):
 
     def _candidates(
         self, queries: Tensor, k: int, allow: Tensor | None, exclude: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The prepared queries, and the scores and rows that are best by their codes."""
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The prepared queries, and the scores, rows and ids that are best by their codes."""
         prepared = self._prepared(queries)
         mask = None if allow is None else self._allowed_rows(allow)
         wanted = k * self.refine if self.refine > 0 else k
         if exclude is None:
-            scores, rows = self._scan(prepared, wanted, mask)
+            scores, rows, ids = self._scan(prepared, wanted, mask)
         else:
             barred = self._checked_exclude(exclude, queries)
-            scores, rows = self._scan(prepared, wanted + barred.size(-1), mask)
-            scores, rows = without(scores, rows, self._ids[rows], barred, wanted, self._metric)
-        return prepared, scores, rows
+            scores, rows, ids = self._scan(prepared, wanted + barred.size(-1), mask)
+            scores, rows = without(scores, rows, ids, barred, wanted, self._metric)
+            ids = self._ids.take(rows)
+        return prepared, scores, rows, ids
 
     def _allowed_rows(self, allow: Tensor) -> Tensor:
         ids = as_ids("allow", allow, self._ids.device)

@@ -32,20 +32,19 @@ class IVFPQIndex(QuantizedIndex):
         super().__init__(dim, nlist, m, bits, metric, k, rotate, refine)
         self.nlist, self.nprobe = nlist, nprobe
 
-    def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         if self.rotate:
             queries = rotated(queries, self.rotation)
-        centroids, metric = self.centroids, self._op_metric
-        _, probes = torch.ops.torchpq.knn(queries, centroids, min(self.nprobe, self.nlist), metric)
-        return torch.ops.torchpq.ivfpq_search(
+        return torch.ops.torchpq._probe_and_search(
             queries,
-            probes,
-            centroids,
+            self.centroids,
             self.codebook,
             self._codes,
+            self._ids,
             self._list_starts,
             self._list_ends,
+            self.nprobe,
             k,
-            metric,
+            self._op_metric,
             mask,
         )

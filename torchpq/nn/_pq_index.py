@@ -31,7 +31,10 @@ class PQIndex(QuantizedIndex):
     ) -> None:
         super().__init__(dim, None, m, bits, metric, k, rotate, refine)
 
-    def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         codes, mask = self._filled(mask)
         queries = rotated(queries, self.rotation)
-        return torch.ops.torchpq.pq_search(queries, self.codebook, codes, k, self._op_metric, mask)
+        scores, rows = torch.ops.torchpq.pq_search(
+            queries, self.codebook, codes, k, self._op_metric, mask
+        )
+        return scores, rows, self._ids.take(rows)

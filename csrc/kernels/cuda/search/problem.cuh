@@ -39,15 +39,8 @@ struct Lists {
 class Results {
  public:
   Results(const TopK<float>& top, Metric metric)
-      : k(top.k),
-        kind_(metric == Metric::kL2 ? Kind::kL2 : Kind::kIp),
-        scores_(reinterpret_cast<uint32_t*>(top.scores)),
-        indices_(top.indices) {}
-  explicit Results(const TopK<int32_t>& top)
-      : k(top.k),
-        kind_(Kind::kHamming),
-        scores_(reinterpret_cast<uint32_t*>(top.scores)),
-        indices_(top.indices) {}
+      : Results(top, metric == Metric::kL2 ? Kind::kL2 : Kind::kIp) {}
+  explicit Results(const TopK<int32_t>& top) : Results(top, Kind::kHamming) {}
 
   // Fills places [begin, end) of a query from sorted keys, then with empty slots.
   __device__ void write(int64_t query, int64_t begin, int64_t end, SortedKeys best) const {
@@ -55,6 +48,7 @@ class Results {
       const Key key = best.at(i);
       scores_[query * k + begin + i] = key != kNoKey ? score_bits(grade_of(key)) : worst_bits();
       indices_[query * k + begin + i] = key != kNoKey ? int64_t{row_of(key)} : -1;
+      if (ids_) ids_[query * k + begin + i] = key != kNoKey ? row_ids_[row_of(key)] : -1;
     }
   }
 
@@ -73,6 +67,15 @@ class Results {
  private:
   enum class Kind { kL2, kIp, kHamming };
 
+  template <class Score>
+  Results(const TopK<Score>& top, Kind kind)
+      : k(top.k),
+        kind_(kind),
+        scores_(reinterpret_cast<uint32_t*>(top.scores)),
+        indices_(top.indices),
+        row_ids_(top.row_ids),
+        ids_(top.ids) {}
+
   __device__ uint32_t score_bits(Grade grade) const {
     if (kind_ == Kind::kHamming) return grade;
     const float cost = cost_of_grade(grade);
@@ -87,6 +90,8 @@ class Results {
   Kind kind_;
   uint32_t* scores_;
   int64_t* indices_;
+  const int64_t* row_ids_;
+  int64_t* ids_;
 };
 
 struct Problem {
