@@ -82,12 +82,10 @@ class Index(Storage):
         if not is_tracing:  # a trace would warn about each size that is compared
             self._check_search(queries, count, stored_ids.device)
         prepared, scores, rows, ids = self._candidates(queries, count, allow, exclude)
+        # All that can wait comes after the last launch, where a GPU's own work hides it.
         if self.refine > 0:
             scores, rows = reranked(prepared, self._vectors, rows, count, self._metric)
             ids = stored_ids.take(rows)
-
-        # All that can wait comes after the last launch, where a GPU's own work hides it.
-        if self.refine > 0:
             scores = through_vectors(scores, rows, queries, self._vectors, self._metric)
         else:
             scores = self._differentiable(scores, rows, queries)

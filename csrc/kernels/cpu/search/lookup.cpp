@@ -60,7 +60,7 @@ int64_t team_size(const Codebook& book) {
   return std::clamp<int64_t>(kTeamEntries / (book.m * book.ksub), 1, 8);
 }
 
-// Takes queries a team at a time. The first that needs a tile transposes it for the others.
+// A scan's queries are one team. The first that needs a tile transposes it for the others.
 class LookupScanner final : public Scanner {
  public:
   LookupScanner(const VectorSearch& search, const PqSearch& args,
@@ -76,22 +76,18 @@ class LookupScanner final : public Scanner {
         columns_(tile_rows_ / kBlockRows * block_columns_) {}
 
   void run(const Scan& scan, Leaders& leaders) override {
-    const Range all{0, std::ssize(scan.queries)};
-    const int64_t teams = ceil_div(all.size(), team_size(book_));
-    for (int64_t index = 0; index < teams; ++index) {
-      const std::span<Member> team = form_team(scan, all.part(index, teams));
-      for_each_tile(scan, tile_rows_, [&](Rows rows) {
-        Columns columns = team.size() > 1 ? Columns::kToKeep : Columns::kFleeting;
-        for (Member& member : team) {
-          const auto ceiling = [&] { return member.query.ceiling(leaders, member.magnitude); };
-          if (!member.table.admits(ceiling())) continue;
-          member.table.focus(ceiling());
-          estimate(member.table, rows, std::exchange(columns, Columns::kKept));
-          member.query.settle(rows, estimates_, leaders,
-                              [&] { return member.table.limit(ceiling()); });
-        }
-      });
-    }
+    const std::span<Member> team = form_team(scan);
+    for_each_tile(scan, tile_rows_, [&](Rows rows) {
+      Columns columns = team.size() > 1 ? Columns::kToKeep : Columns::kFleeting;
+      for (Member& member : team) {
+        const auto ceiling = [&] { return member.query.ceiling(leaders, member.magnitude); };
+        if (!member.table.admits(ceiling())) continue;
+        member.table.focus(ceiling());
+        estimate(member.table, rows, std::exchange(columns, Columns::kKept));
+        member.query.settle(rows, estimates_, leaders,
+                            [&] { return member.table.limit(ceiling()); });
+      }
+    });
   }
 
  private:
@@ -105,13 +101,13 @@ class LookupScanner final : public Scanner {
   // A lone query reuses the room of one block, which stays in the L1 cache.
   enum class Columns : uint8_t { kFleeting, kToKeep, kKept };
 
-  std::span<Member> form_team(const Scan& scan, Range places) {
-    while (std::ssize(members_) < places.size()) {
+  std::span<Member> form_team(const Scan& scan) {
+    while (members_.size() < scan.queries.size()) {
       members_.push_back({{search_, *scorer_}, {book_, source_->codewords}});
     }
-    for (int64_t i = 0; i < places.size(); ++i) {
+    for (size_t i = 0; i < scan.queries.size(); ++i) {
       Member& member = members_[i];
-      const uint32_t query = scan.queries[places.begin + i];
+      const uint32_t query = scan.queries[i];
       member.query.set(scan, query);
       // An inner product's table serves every list.
       const std::pair<int64_t, int64_t> owner(scan.first_query + query,
@@ -122,7 +118,7 @@ class LookupScanner final : public Scanner {
         member.magnitude = weighted_magnitude(member.query.vector(), box->reach.data(), box->dim);
       }
     }
-    return std::span(members_).first(places.size());
+    return std::span(members_).first(scan.queries.size());
   }
 
   void estimate(const ByteTable& table, Rows rows, Columns state) {

@@ -144,17 +144,14 @@ int64_t Plan::teams_for(const Group& group, double share) const {
   return threads <= 1 ? fewest : std::clamp<int64_t>(std::llround(balanced), fewest, queries);
 }
 
-// Cuts a task into some of about `share` cycles. A cut through the rows repeats the work for each
-// query, and one through the queries that for each row, so the cheaper cut is made first. A
-// team stays whole.
+// Cuts a task into some of about `share` cycles. The rows are cut first, as a cut through the
+// queries repeats the work for each row. A team stays whole.
 void Plan::split(const Task& whole, double share) {
   const Cycles& method = methods_[whole.method];
   const Range queries{0, std::ssize(whole.queries)};
   const double cycles = method.of(whole.rows.size(), queries.size());
   const auto wanted = static_cast<int64_t>(std::ceil(cycles / share));
-  const int64_t most_row_parts = ceil_div(whole.rows.size(), kTileRows);
-  const int64_t row_parts =
-      std::min(most_row_parts, method.per_row > 0 ? wanted : ceil_div(wanted, queries.size()));
+  const int64_t row_parts = std::min(ceil_div(whole.rows.size(), kTileRows), wanted);
   const double repeated = method.of(whole.rows.size(), 0);
   const double useful_parts = std::min<double>(
       static_cast<double>(queries.size()),
