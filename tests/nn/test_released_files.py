@@ -1,0 +1,83 @@
+"""What users saved with a release opens for good. Never regenerate these files."""
+
+import io
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchpq
+from nn.helpers import assert_same, assert_searches_right, vectors
+from torchpq.distributed import ShardedIndex
+from torchpq.nn import from_state_dict
+
+CHECKPOINTS = Path(__file__).with_name("checkpoints")
+RELEASED = [
+    "HammingIndex", "IVFPQIndex", "PQIndex", "PQEmbedding", "ProductQuantizer", "ShortlistLinear",
+]  # fmt: skip
+every_class = pytest.mark.parametrize("name", RELEASED)
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+def unpickled(name, device):
+    return torch.load(CHECKPOINTS / f"{name}.v1.pickle.pt", device, weights_only=False)
+
+
+def saved_again(module):
+    file = io.BytesIO()
+    torch.save(module, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def test_every_class_has_files():
+    assert {name for name in torchpq.nn.__all__ if name[0].isupper()} == set(RELEASED)
+
+
+@every_class
+def test_states_open_and_answer_as_they_did(name, device):
+    stored = torch.load(CHECKPOINTS / f"{name}.v1.pt", device, weights_only=True)
+    module = from_state_dict(stored["state"])
+    assert type(module).__name__ == name
+    torch.testing.assert_close(module(stored["input"]), stored["output"])
+
+
+@every_class
+def test_scripts_open_and_answer_as_they_did(name, device):
+    files = {"case.pt": ""}
+    script = torch.jit.load(str(CHECKPOINTS / f"{name}.v1.script.pt"), device, files)
+    case = torch.load(io.BytesIO(files["case.pt"]), device, weights_only=True)
+    torch.testing.assert_close(script(case["input"]), case["output"])
+    if name.endswith("Index"):
+        before = script.ntotal
+        assert script.add(vectors(2, 1)).tolist() == [201, 202]
+        assert (script.remove(torch.tensor([201])), script.ntotal) == (1, before + 1)
+
+
+@every_class
+def test_pickles_open_as_whole_modules(name, device):
+    stored = unpickled(name, device)
+    module, x = stored["module"], stored["input"]
+    assert type(module) is getattr(torchpq.nn, name)
+    assert_same(module.state_dict(), from_state_dict(stored["state"]).state_dict())
+    assert vars(module).keys() == vars(from_state_dict(stored["state"])).keys()
+    for twin in (module, saved_again(module), torch.jit.script(module)):
+        torch.testing.assert_close(twin(x), stored["output"])
+
+
+@pytest.mark.parametrize("name", RELEASED[:3])
+def test_a_pickled_index_can_be_changed_and_saved(name, device):
+    stored = unpickled(name, device)
+    index, queries, found = stored["module"], stored["input"], stored["output"][1][0]
+    assert index.remove(found) == len(found)
+    assert index.add(vectors(100, 1))[0] == 201
+    index.k = 7
+    expected = assert_searches_right(index, queries)
+    assert_same(saved_again(index)(queries), expected)
+    assert_same(from_state_dict(index.state_dict())(queries), expected)
+
+
+def test_a_pickled_sharded_index_opens(device):
+    stored = unpickled("ShardedIndex", device)
+    sharded = saved_again(stored["module"])
+    assert (type(sharded), sharded.group, sharded.nprobe) == (ShardedIndex, None, 3)
+    torch.testing.assert_close(sharded.index(stored["input"]), stored["output"])
