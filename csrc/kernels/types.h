@@ -8,8 +8,8 @@ namespace torchpq {
 
 enum class Dtype : uint8_t { kFloat32, kFloat16, kBfloat16, kFloat64 };
 
-// kL2 is the squared distance, ascending; kIp is the inner product, descending.
-enum class Metric : uint8_t { kL2, kIp };
+// The squared distance and the count of differing bits ascend; the inner product descends.
+enum class Metric : uint8_t { kL2, kIp, kHamming };
 
 // An operand too large to convert up front. Only l2norm and argmax are given kFloat64.
 struct Floats {

@@ -46,13 +46,13 @@ class Cuda final : public CudaContext {
 };
 
 // Runs the overload of a kernel that takes `Backend`'s context.
-template <class Backend, class Args>
+template <class Backend, class... Args>
 void run(Call& call,
-         void (*kernel)(typename Backend::KernelContext&, const std::type_identity_t<Args>&),
-         const Args& args) {
+         std::type_identity_t<void (*)(typename Backend::KernelContext&, const Args&...)> kernel,
+         const Args&... args) {
   try {
     Backend backend(call);
-    kernel(backend, args);
+    kernel(backend, args...);
   } catch (const std::bad_alloc&) {
     call.check(false, "CPU out of memory");
   }

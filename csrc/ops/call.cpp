@@ -146,6 +146,13 @@ const uint8_t* Call::bytes(const char* name, const Tensor& tensor) {
   return static_cast<const uint8_t*>(dense(name, tensor, ScalarType::Byte));
 }
 
+const uint8_t* Call::binary_codes(const char* name, const Tensor& tensor) {
+  check(tensor.scalar_type() != ScalarType::Char, name, " must be uint8, got ", Described{tensor},
+        "; convert sentence-transformers' signed \"binary\" codes with (", name,
+        ".short() + 128).byte()");
+  return bytes(name, tensor);
+}
+
 const bool* Call::mask(const std::optional<Tensor>& mask, int64_t rows) {
   if (!mask) return nullptr;
   check(mask->scalar_type() == ScalarType::Bool && mask->dim() == 1 && mask->size(0) == rows,

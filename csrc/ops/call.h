@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/top_k.h"
+#include "kernels/types.h"
 #include "ops/text.h"
 
 namespace torchpq::ops {
@@ -61,6 +61,7 @@ class Call {
   const int64_t* int64(const char* name, const Tensor& tensor);
   const int32_t* int32(const char* name, const Tensor& tensor);
   const uint8_t* bytes(const char* name, const Tensor& tensor);
+  const uint8_t* binary_codes(const char* name, const Tensor& tensor);
   const bool* mask(const std::optional<Tensor>& mask, int64_t rows);
   Metric metric(const Text& text) const;
 

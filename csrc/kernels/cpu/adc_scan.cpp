@@ -1,6 +1,5 @@
 // Both ways of scanning add a row's entries in the order of the sub-quantizers: the same bits.
-#include "kernels/adc_scan.h"
-
+#include "kernels/codec.h"
 #include "kernels/cpu/buffer.h"
 #include "kernels/cpu/codes.h"
 #include "kernels/cpu/floats.h"

@@ -1,5 +1,4 @@
-#include "kernels/adc_table.h"
-
+#include "kernels/codec.h"
 #include "kernels/cpu/tables.h"
 
 namespace torchpq::TORCHPQ_SET {

@@ -1,7 +1,6 @@
 // The greatest value comes first. Only then is its place looked for, while the row is in cache.
-#include "kernels/argmax.h"
-
 #include "kernels/cpu/row_reduction.h"
+#include "kernels/rowwise.h"
 
 namespace torchpq::TORCHPQ_SET {
 namespace {

@@ -1,9 +1,8 @@
 // Each cluster is summed by one thread, in float64 and in row order, so the bits always repeat.
-#include "kernels/centroid_means.h"
-
 #include <array>
 #include <vector>
 
+#include "kernels/codec.h"
 #include "kernels/cpu/buffer.h"
 #include "kernels/cpu/floats.h"
 #include "kernels/cpu/threads.h"

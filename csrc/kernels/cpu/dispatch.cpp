@@ -1,25 +1,13 @@
 // Every other source in this folder is compiled once for each instruction set, into a namespace of
 // that name. This one is compiled once, and chooses between them.
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <stdexcept>
 
-#include "kernels/adc_scan.h"
-#include "kernels/adc_table.h"
-#include "kernels/argmax.h"
 #include "kernels/build_info.h"
-#include "kernels/centroid_means.h"
-#include "kernels/hamming_topk.h"
-#include "kernels/ivfpq_search.h"
-#include "kernels/knn.h"
-#include "kernels/l2norm.h"
-#include "kernels/lsh_encode.h"
-#include "kernels/pack_codes.h"
-#include "kernels/pq_decode.h"
-#include "kernels/pq_encode.h"
-#include "kernels/pq_search.h"
-#include "kernels/unpack_codes.h"
+#include "kernels/codec.h"
+#include "kernels/rowwise.h"
+#include "kernels/search.h"
 
 namespace torchpq {
 
@@ -65,37 +53,40 @@ void use_instruction_set(const std::string& name) {
 }
 
 #ifdef __x86_64__
-#define TORCHPQ_EACH_SET(apply, op) apply(portable, op) apply(avx2, op) apply(avx512, op)
+#define TORCHPQ_EACH_SET(apply, ...) \
+  apply(portable, __VA_ARGS__) apply(avx2, __VA_ARGS__) apply(avx512, __VA_ARGS__)
 #else
-#define TORCHPQ_EACH_SET(apply, op) apply(portable, op)
+#define TORCHPQ_EACH_SET(apply, ...) apply(portable, __VA_ARGS__)
 #endif
-#define TORCHPQ_DECLARE(set, op) \
-  namespace set {                \
-  op##_kernel op;                \
+#define TORCHPQ_DECLARE(set, op, ...)      \
+  namespace set {                          \
+  void op(const CpuContext&, __VA_ARGS__); \
   }
 #define TORCHPQ_ADDRESS(set, op) &set::op,
-#define TORCHPQ_DISPATCH(op, Args)                                                  \
-  using op##_kernel = void(const CpuContext&, const Args&);                         \
-  TORCHPQ_EACH_SET(TORCHPQ_DECLARE, op)                                             \
-  void op(CpuContext& context, const Args& args) {                                  \
-    std::array{TORCHPQ_EACH_SET(TORCHPQ_ADDRESS, op)}[chosen_set()](context, args); \
+#define TORCHPQ_DEFINE(op, arguments, ...)                                                       \
+  TORCHPQ_EACH_SET(TORCHPQ_DECLARE, op, __VA_ARGS__)                                             \
+  void op(CpuContext& context, __VA_ARGS__) {                                                    \
+    void (*kernels[])(const CpuContext&, __VA_ARGS__) = {TORCHPQ_EACH_SET(TORCHPQ_ADDRESS, op)}; \
+    kernels[chosen_set()] arguments;                                                             \
   }
+#define TORCHPQ_DISPATCH(op, Args) TORCHPQ_DEFINE(op, (context, args), const Args& args)
+#define TORCHPQ_DISPATCH_SEARCH(Rows) \
+  TORCHPQ_DEFINE(search, (context, args, rows), const Search& args, const Rows& rows)
 
 // NOLINTBEGIN(misc-const-correctness): the contracts fix the signature.
 TORCHPQ_DISPATCH(adc_scan, AdcScan)
 TORCHPQ_DISPATCH(adc_table, AdcTable)
 TORCHPQ_DISPATCH(argmax, Argmax)
 TORCHPQ_DISPATCH(centroid_means, CentroidMeans)
-TORCHPQ_DISPATCH(hamming_topk, HammingTopk)
-TORCHPQ_DISPATCH(ivfpq_search, IvfpqSearch)
-TORCHPQ_DISPATCH(knn, Knn)
 TORCHPQ_DISPATCH(l2norm, L2norm)
 TORCHPQ_DISPATCH(lsh_encode, LshEncode)
 TORCHPQ_DISPATCH(pack_codes, PackCodes)
 TORCHPQ_DISPATCH(pq_decode, PqDecode)
 TORCHPQ_DISPATCH(pq_encode, PqEncode)
-TORCHPQ_DISPATCH(pq_search, PqSearch)
 TORCHPQ_DISPATCH(unpack_codes, UnpackCodes)
+TORCHPQ_DISPATCH_SEARCH(Bits)
+TORCHPQ_DISPATCH_SEARCH(Points)
+TORCHPQ_DISPATCH_SEARCH(PqCodes)
 // NOLINTEND(misc-const-correctness)
 
 }  // namespace torchpq

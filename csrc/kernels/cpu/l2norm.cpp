@@ -1,10 +1,9 @@
 // Squares are summed in the precision of the result. Where that overflows or may have lost small
 // terms, the values are read again, scaled.
-#include "kernels/l2norm.h"
-
 #include <functional>
 
 #include "kernels/cpu/row_reduction.h"
+#include "kernels/rowwise.h"
 
 namespace torchpq::TORCHPQ_SET {
 namespace {

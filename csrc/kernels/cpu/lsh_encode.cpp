@@ -1,8 +1,7 @@
-#include "kernels/lsh_encode.h"
-
 #include "kernels/cpu/buffer.h"
 #include "kernels/cpu/floats.h"
 #include "kernels/cpu/threads.h"
+#include "kernels/rowwise.h"
 
 namespace torchpq::TORCHPQ_SET {
 namespace {

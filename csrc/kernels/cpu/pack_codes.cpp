@@ -1,12 +1,10 @@
 // pack_codes and its inverse.
-#include "kernels/pack_codes.h"
-
 #include <stdexcept>
 #include <string>
 
+#include "kernels/codec.h"
 #include "kernels/cpu/codes.h"
 #include "kernels/cpu/threads.h"
-#include "kernels/unpack_codes.h"
 
 namespace torchpq::TORCHPQ_SET {
 

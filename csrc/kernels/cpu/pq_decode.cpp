@@ -1,5 +1,4 @@
-#include "kernels/pq_decode.h"
-
+#include "kernels/codec.h"
 #include "kernels/cpu/decoder.h"
 #include "kernels/cpu/threads.h"
 

@@ -1,11 +1,10 @@
-#include "kernels/pq_encode.h"
-
 #include <optional>
 #include <span>
 
+#include "kernels/codec.h"
 #include "kernels/cpu/codes.h"
 #include "kernels/cpu/encode/shortcut.h"
-#include "kernels/cpu/knn.h"
+#include "kernels/cpu/rows/points.h"
 #include "kernels/cpu/simd/transpose.h"
 
 namespace torchpq::TORCHPQ_SET {
@@ -157,8 +156,9 @@ void encode_by_search(const CpuContext& context, const PqEncode& args) {
         convert ? converted.data() : static_cast<const float*>(args.x.data) + first * dim;
     for (int64_t sub = 0; sub < book.m; ++sub) {
       const Floats codewords{book.data + sub * book.ksub * book.dsub, Dtype::kFloat32};
-      const TopK<float> top{rows, book.ksub, 1, nullptr, distances.data(), &labels[sub * batch]};
-      strided_knn(context, {x + sub * book.dsub, codewords, book.dsub, Metric::kL2, top}, stride);
+      const TopK top{1, distances.data(), &labels[sub * batch]};
+      search_strided(context, {x + sub * book.dsub, rows, Metric::kL2, {book.ksub}, top},
+                     {codewords, book.dsub}, stride);
     }
     for_each_item(context, rows, 4 * book.m, [&](int64_t i) {
       write_codes(codes_at(args, first + i, 0), args.format,

@@ -1,4 +1,4 @@
-#include "kernels/adc_scan.h"
+#include "kernels/codec.h"
 #include "kernels/cuda/codes.cuh"
 
 namespace torchpq {

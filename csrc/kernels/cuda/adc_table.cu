@@ -1,4 +1,4 @@
-#include "kernels/adc_table.h"
+#include "kernels/codec.h"
 #include "kernels/cuda/tables.cuh"
 
 namespace torchpq {

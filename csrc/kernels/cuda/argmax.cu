@@ -1,5 +1,5 @@
-#include "kernels/argmax.h"
 #include "kernels/cuda/row_reduction.cuh"
+#include "kernels/rowwise.h"
 
 namespace torchpq {
 namespace cuda {

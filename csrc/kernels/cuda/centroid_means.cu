@@ -1,6 +1,6 @@
 // Float atomics do not repeat, so sums are taken in 64-bit fixed point. Each cluster has its own
 // exponent, found in a first pass, so that light or small clusters keep their precision.
-#include "kernels/centroid_means.h"
+#include "kernels/codec.h"
 #include "kernels/cuda/device.cuh"
 
 namespace torchpq {

@@ -1,5 +1,5 @@
 #include "kernels/cuda/row_reduction.cuh"
-#include "kernels/l2norm.h"
+#include "kernels/rowwise.h"
 
 namespace torchpq {
 namespace cuda {

@@ -1,5 +1,5 @@
 #include "kernels/cuda/device.cuh"
-#include "kernels/lsh_encode.h"
+#include "kernels/rowwise.h"
 
 namespace torchpq {
 namespace cuda {

@@ -1,5 +1,5 @@
+#include "kernels/codec.h"
 #include "kernels/cuda/pack.cuh"
-#include "kernels/pack_codes.h"
 
 namespace torchpq {
 

@@ -1,7 +1,7 @@
 // A block decodes one slab of columns for many rows. Where that pays, the slab's codewords go to
 // shared memory, code-major, so that a warp's gathers fall into distinct banks.
+#include "kernels/codec.h"
 #include "kernels/cuda/codes.cuh"
-#include "kernels/pq_decode.h"
 
 namespace torchpq {
 namespace cuda {

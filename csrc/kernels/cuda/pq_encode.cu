@@ -1,15 +1,15 @@
 #include <vector>
 
+#include "kernels/codec.h"
 #include "kernels/cuda/nearest_codeword.cuh"
 #include "kernels/cuda/pack.cuh"
-#include "kernels/knn.h"
-#include "kernels/pq_encode.h"
+#include "kernels/search.h"
 
 namespace torchpq {
 namespace cuda {
 namespace {
 
-constexpr int64_t kTileBytes = kScratchLimit / 8;  // of each buffer here; knn needs the rest
+constexpr int64_t kTileBytes = kScratchLimit / 8;  // of each buffer here; a search needs the rest
 
 // Returns false if the sub-codebook is too wide or too large for this instantiation.
 template <int kChunks>
@@ -74,8 +74,7 @@ void search_codewords(ReusedScratch& context, Floats x, int64_t rows, const Code
   const bool as_it_is = book.m == 1 && x.dtype == Dtype::kFloat32;
   for (int64_t sub = 0; sub < book.m; ++sub) {
     context.rewind();
-    const TopK<float> top{
-        rows, book.ksub, 1, nullptr, context.scratch<float>(rows), context.scratch<int64_t>(rows)};
+    const TopK top{1, context.scratch<float>(rows), context.scratch<int64_t>(rows)};
     const auto* queries = static_cast<const float*>(x.data);
     if (!as_it_is) {
       float* gathered = context.scratch<float>(rows * book.dsub);
@@ -83,11 +82,8 @@ void search_codewords(ReusedScratch& context, Floats x, int64_t rows, const Code
              gathered);
       queries = gathered;
     }
-    knn(context, {queries,
-                  {book.data + sub * book.ksub * book.dsub, Dtype::kFloat32},
-                  book.dsub,
-                  Metric::kL2,
-                  top});
+    search(context, {queries, rows, Metric::kL2, {book.ksub}, top},
+           Points{{book.data + sub * book.ksub * book.dsub, Dtype::kFloat32}, book.dsub});
     launch(context, scatter_labels_kernel, thread_each(rows), top.indices, rows, book.m, sub,
            labels);
   }

@@ -1,5 +1,5 @@
+#include "kernels/codec.h"
 #include "kernels/cuda/codes.cuh"
-#include "kernels/unpack_codes.h"
 
 namespace torchpq {
 namespace cuda {

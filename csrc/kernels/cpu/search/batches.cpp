@@ -38,7 +38,7 @@ Batches plan_batches(const CpuContext& context, const Lists& lists, int64_t quer
   const Batches joint{ceil_div(queries, std::clamp<int64_t>(room, 1, kMaxBatch)), 1, 0};
   if (!lists.flat()) return joint;
 
-  const int64_t rows = lists.ends[0];
+  const int64_t rows = lists.rows;
   const double scanning = fastest(methods, 1, rows, queries).cycles;
   const double selecting = 100 * static_cast<double>(queries * k);
   const int64_t threads = threads_for(context, scanning + selecting);

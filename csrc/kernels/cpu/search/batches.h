@@ -1,7 +1,7 @@
 // Cuts the queries of a search into batches, and says how threads share them.
 #pragma once
 
-#include "kernels/cpu/search/search.h"
+#include "kernels/cpu/search/driver.h"
 
 namespace torchpq::TORCHPQ_SET {
 

@@ -62,7 +62,7 @@ class ExactScanner final : public Scanner {
  public:
   explicit ExactScanner(const VectorSearch& search)
       : tile_rows_(std::min<int64_t>(tile_rows_for(4 * search.dim), 256)),
-        scorer_(search.points.scorer()),
+        scorer_(search.vectors.scorer()),
         query_(search, *scorer_) {}
 
   void run(const Scan& scan, Leaders& leaders) override {
@@ -85,7 +85,7 @@ class ExactScanner final : public Scanner {
 
 Cycles ExactMethod::cycles() const {
   return {.once = 0,
-          .per_row = search_.points.cycles_per_row(),
+          .per_row = search_.vectors.cycles_per_row(),
           .per_query = 100,
           .per_pair = cycles_per_score(search_.dim)};
 }

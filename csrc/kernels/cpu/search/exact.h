@@ -20,9 +20,9 @@ class Scorer {
 };
 
 // The rows being searched, without the centroids of their lists.
-class Points {
+class Vectors {
  public:
-  virtual ~Points() = default;
+  virtual ~Vectors() = default;
 
   // The time that getting a row ready to score takes, once for all the queries of its tile.
   virtual double cycles_per_row() const = 0;
@@ -34,12 +34,20 @@ inline double cycles_per_score(int64_t dim) {
 }
 
 struct VectorSearch {
+  VectorSearch(const Search& args, const Vectors& vectors, int64_t dim, int64_t query_stride)
+      : queries(static_cast<const float*>(args.queries)),
+        query_stride(query_stride),
+        dim(dim),
+        metric(args.metric),
+        centroids(args.lists.centroids),
+        vectors(vectors) {}
+
   const float* queries;
   int64_t query_stride;
   int64_t dim;
   Metric metric;
   const float* centroids;  // (lists, dim), or null
-  const Points& points;
+  const Vectors& vectors;
 };
 
 // One query as the rows of one list see it.

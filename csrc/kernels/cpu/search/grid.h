@@ -67,13 +67,32 @@ struct Grid {
 // One thread's means of filling tiles.
 class Rounder {
  public:
+  explicit Rounder(int64_t row_bytes)
+      : stride_(round_up(row_bytes, kPartBytes)), block_(kBlockRows * stride_) {
+    std::fill_n(block_.data(), kBlockRows * stride_, 0);
+  }
   virtual ~Rounder() = default;
 
-  // Sets the tile's blocks, each row padded with zeros to a whole word.
   virtual Grid fill(Rows rows, WordTile& tile) = 0;
+
+ protected:
+  // round_row(row, to) writes the integers of a row, at most `row_bytes` of them.
+  template <class RoundRow>
+  void set_rows(Rows rows, WordTile& tile, const RoundRow& round_row) {
+    for (int64_t first = 0; first < std::ssize(rows); first += kBlockRows) {
+      for (int64_t i = 0; i < std::min(kBlockRows, std::ssize(rows) - first); ++i) {
+        round_row(rows[first + i], &block_[i * stride_]);
+      }
+      tile.set_block(first, block_.data(), stride_);
+    }
+  }
+
+ private:
+  int64_t stride_;
+  Buffer<uint8_t> block_;  // (kBlockRows, stride)
 };
 
-class RoundablePoints : public Points {
+class RoundableVectors : public Vectors {
  public:
   // The time that rounding takes, `once` and `per_row`.
   virtual Cycles rounding_cycles() const = 0;

@@ -49,7 +49,7 @@ Plan::Plan(const CpuContext& context, const Lists& lists, int64_t queries, int64
 void Plan::group_by_list(const CpuContext& context, const Lists& lists, int64_t queries,
                          int64_t early) {
   const auto add_group = [&](int64_t list, int64_t begin, int64_t end, double mean_rank) {
-    const Range rows{lists.starts[list], lists.ends[list]};
+    const Range rows = rows_of(lists, list);
     if (rows.size() == 0) return;
     groups_.push_back({{0, list, rows, {&queries_[begin], &queries_[end]}}, mean_rank, 0});
   };

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "kernels/cpu/search/search.h"
+#include "kernels/cpu/search/driver.h"
 
 namespace torchpq::TORCHPQ_SET {
 

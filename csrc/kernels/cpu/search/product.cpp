@@ -82,22 +82,31 @@ class RoundedQuery {
     return {reinterpret_cast<const int32_t*>(bytes), factor};
   }
 
+  // The most that the estimate of a row can be if the row is to reach the bar. With r the query and
+  // y a row, r' and y' their roundings, and C the ceiling on the cost, all in the grid's units:
+  //
+  //   l2  |y'|^2 - 2 r'.y'  <=  (R + e)^2 - |r'|^2    (near: by the triangle inequality)
+  //                         <=  R^2 - |r|^2 + 2 e Y   (far: by Cauchy-Schwarz), R = sqrt(C) + E
+  //   ip  -r'.y'            <=  C + r.centre + |r| E + e Y
+  //
+  // Each term is widened by its own float32 rounding.
   double limit(const Leaders& leaders, const TileFacts& tile) const {
     const double rounding = sum_error(search_.dim);
-    const double ceiling = exact_.ceiling(leaders, magnitude_);
-    const double row_error = tile.grid.error * (1 + rounding) + tile.slop;
-    const double length = ratio_ * (std::sqrt(square_) * (1 + rounding) + error_);
+    const double ceiling = exact_.ceiling(leaders, magnitude_);                  // C, unscaled
+    const double row_error = tile.grid.error * (1 + rounding) + tile.slop;       // E >= |y - y'|
+    const double error = ratio_ * error_;                                        // e >= |r - r'|
+    const double length = ratio_ * std::sqrt(square_) * (1 + rounding) + error;  // >= |r|, |r'|
+    const double longest = tile.length;                                          // Y >= |y'|
     if (search_.metric == Metric::kIp) {
       const double centred = ceiling + centre_score_ + magnitude_ * rounding;
       return centred * scale_ * tile.grid.scale + length * row_error +
-             (error_ + length * 0x1p-22) * tile.length;
+             (error + length * 0x1p-22) * longest;
     }
-    const double radius = std::sqrt(ceiling) * tile.grid.scale + row_error;
-    const double error = ratio_ * error_;
+    const double radius = std::sqrt(ceiling) * tile.grid.scale + row_error;  // R
     const double shrunk = ratio_ * ratio_ * (1 - rounding);
     const double near = (radius + error) * (radius + error) - shrunk * rounded_square_;
-    const double far = radius * radius - shrunk * square_ + 2 * error * tile.length;
-    return std::min(near, far) + (tile.length + 2 * length) * tile.length * 0x1p-21;
+    const double far = radius * radius - shrunk * square_ + 2 * error * longest;
+    return std::min(near, far) + (longest + 2 * length) * longest * 0x1p-21;
   }
 
  private:
@@ -118,9 +127,9 @@ class RoundedQuery {
 template <Width width>
 class Multiplier {
  public:
-  Multiplier(const VectorSearch& search, const RoundablePoints& points, Scorer& scorer)
+  Multiplier(const VectorSearch& search, const RoundableVectors& vectors, Scorer& scorer)
       : search_(search),
-        rounder_(points.rounder(width)),
+        rounder_(vectors.rounder(width)),
         tile_(search.dim * bytes_of(width), tile_capacity(search.dim)) {
     for (int64_t i = 0; i < kGroupQueries; ++i) group_.emplace_back(search, scorer);
     facts_.levels = levels_for(width, search.dim);
@@ -179,11 +188,11 @@ class Multiplier {
 // a few huge channels or many near ties.
 class ProductScanner final : public Scanner {
  public:
-  ProductScanner(const VectorSearch& search, const RoundablePoints& points)
+  ProductScanner(const VectorSearch& search, const RoundableVectors& vectors)
       : search_(search),
-        points_(points),
-        scorer_(points.scorer()),
-        narrow_(search, points, *scorer_) {}
+        vectors_(vectors),
+        scorer_(vectors.scorer()),
+        narrow_(search, vectors, *scorer_) {}
 
   void run(const Scan& scan, Leaders& leaders) override {
     for_each_tile(scan, tile_capacity(search_.dim), [&](Rows rows) {
@@ -200,7 +209,7 @@ class ProductScanner final : public Scanner {
         }
         const int64_t wasted = narrow_.run(scan, rows, group, leaders);
         if (kHasDotInt8 && should_widen(std::ssize(group) * std::ssize(rows), wasted)) {
-          wide_.emplace(search_, points_, *scorer_);
+          wide_.emplace(search_, vectors_, *scorer_);
         }
       });
     });
@@ -210,7 +219,7 @@ class ProductScanner final : public Scanner {
   // Weighs the rows scored in vain against what wider products would have cost.
   bool should_widen(int64_t pairs, int64_t wasted) {
     constexpr double kPatience = 2e6;
-    const double per_score = cycles_per_score(search_.dim) + points_.cycles_per_row() / 4;
+    const double per_score = cycles_per_score(search_.dim) + vectors_.cycles_per_row() / 4;
     loss_ += static_cast<double>(wasted) * per_score -
              static_cast<double>(pairs) * cycles_per_product(search_.dim, Width::kInt8);
     loss_ = std::max(loss_, -4 * kPatience);
@@ -218,7 +227,7 @@ class ProductScanner final : public Scanner {
   }
 
   const VectorSearch& search_;
-  const RoundablePoints& points_;
+  const RoundableVectors& vectors_;
   std::unique_ptr<Scorer> scorer_;
   double loss_ = 0;
   Multiplier<kNarrowest> narrow_;
@@ -229,14 +238,14 @@ class ProductScanner final : public Scanner {
 
 Cycles ProductMethod::cycles() const {
   if (search_.dim > kMaxBoundedDim) return kNever;
-  Cycles cycles = points_.rounding_cycles();
+  Cycles cycles = vectors_.rounding_cycles();
   cycles.per_query = 300 + static_cast<double>(search_.dim);
   cycles.per_pair = 0.3 + cycles_per_product(search_.dim, kNarrowest);
   return cycles;
 }
 
 std::unique_ptr<Scanner> ProductMethod::scanner() const {
-  return std::make_unique<ProductScanner>(search_, points_);
+  return std::make_unique<ProductScanner>(search_, vectors_);
 }
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -8,17 +8,17 @@ namespace torchpq::TORCHPQ_SET {
 
 class ProductMethod final : public Method {
  public:
-  ProductMethod(const VectorSearch& search, RoundablePoints& points)
-      : search_(search), points_(points) {}
+  ProductMethod(const VectorSearch& search, RoundableVectors& vectors)
+      : search_(search), vectors_(vectors) {}
 
   Cycles cycles() const override;
   std::unique_ptr<Scanner> scanner() const override;
 
  private:
-  void prepare(const CpuContext& context) override { points_.prepare_rounding(context); }
+  void prepare(const CpuContext& context) override { vectors_.prepare_rounding(context); }
 
   const VectorSearch& search_;
-  RoundablePoints& points_;
+  RoundableVectors& vectors_;
 };
 
 }  // namespace torchpq::TORCHPQ_SET

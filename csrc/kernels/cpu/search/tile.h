@@ -4,7 +4,7 @@
 #include <array>
 #include <numeric>
 
-#include "kernels/cpu/search/search.h"
+#include "kernels/cpu/search/driver.h"
 #include "kernels/cpu/simd/transpose.h"
 
 namespace torchpq::TORCHPQ_SET {

@@ -23,8 +23,9 @@ __global__ void __launch_bounds__(kMostMergeThreads)
 
 }  // namespace
 
-ExactScan plan_exact_scan(CudaContext& context, const Device& device, const Problem& problem,
-                          const RowCosts& costs, QueryList list, int scorer_bytes) {
+ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list, int scorer_bytes) {
+  const Device& device = job.device;
+  const Problem& problem = job.problem;
   const Lists& lists = problem.lists;
   narrow_size(std::max(lists.nprobe, lists.count), "the number of lists and of probes");
   const auto fits = [&](int k) {
@@ -56,7 +57,7 @@ ExactScan plan_exact_scan(CudaContext& context, const Device& device, const Prob
                  nullptr};
   if (scan.parts(list.count ? 1 : problem.queries) > 1) {
     scan.partial =
-        context.scratch<Key>(std::min<int64_t>(block_budget, problem.queries * most_parts) * k);
+        job.context.scratch<Key>(std::min<int64_t>(block_budget, problem.queries * most_parts) * k);
   }
   return scan;
 }

@@ -44,8 +44,7 @@ struct ExactScan {
 };
 
 // Sizes the first round and allocates for it.
-ExactScan plan_exact_scan(CudaContext& context, const Device& device, const Problem& problem,
-                          const RowCosts& costs, QueryList list, int scorer_bytes);
+ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list, int scorer_bytes);
 
 // Combines the blocks' partial results, if queries were split.
 void merge_parts(CudaContext& context, const ExactScan& scan);
@@ -134,9 +133,9 @@ __global__ void __launch_bounds__(ExactScan::kThreads, Scorer::kResidentBlocks)
 }
 
 template <class Scorer>
-void exact_scan(CudaContext& context, const Device& device, const Problem& problem,
-                const RowCosts& costs, const Scorer& scorer, QueryList list = {}) {
-  ExactScan scan = plan_exact_scan(context, device, problem, costs, list, scorer.shared_bytes());
+void exact_scan(const Job& job, const RowCosts& costs, const Scorer& scorer, QueryList list) {
+  const auto& [context, device, problem] = job;
+  ExactScan scan = plan_exact_scan(job, costs, list, scorer.shared_bytes());
   const int64_t k = problem.results.k,
                 found_at_most = std::clamp<int64_t>(problem.lists.rows, 1, k);
   // A list is mostly empty, so it gets only as many blocks as run at once.

@@ -141,8 +141,8 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 }  // namespace
 
-void prepare_pairs(CudaContext& context, const Problem& batch, const Workspace& workspace,
-                   const FloatQueries& queries, int64_t first_query, const Frame& frame) {
+void NarrowedQueries::prepare(CudaContext& context, const Problem& batch, int64_t first_query,
+                              const Workspace& workspace) const {
   const int64_t pairs = batch.queries * batch.lists.nprobe;
   const int warp_pairs =
       power_of_two(pairs / (64 * Device::current().processors), kWarp / kPairLanes, kWarp);

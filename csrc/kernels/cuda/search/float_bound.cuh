@@ -1,17 +1,23 @@
 // The Bound of product_pass.cuh for float rows, and the narrowing of their queries.
 #pragma once
 
+#include "kernels/cuda/search/float_queries.cuh"
 #include "kernels/cuda/search/frame.cuh"
-#include "kernels/cuda/search/scorers.cuh"
 #include "kernels/cuda/search/tile_product.cuh"
 #include "kernels/cuda/search/workspace.cuh"
 
 namespace torchpq::cuda {
 
-// Merit is query . row - |row|^2 / 2 for l2. For ip it is query . row, moved by the rounding error,
-// with queries scaled to length kQueryLength.
-//   l2 terms: the narrowed query's squared length and length, the scale and its inverse
-//   ip terms: the product with centroid and centre, its rounding error, and the score of merit 1
+// With u the narrowed query and r the narrowed row, the tensor cores compute
+//
+//   l2  merit = start + u.r - |r|^2 / 2,  which is start + (|u|^2 - |u - r|^2) / 2
+//   ip  merit = start + u.r + error(r),   where |u| = kQueryLength; the sample takes the error off
+//
+// A pair's terms are
+//
+//         x                             y                   z                   w
+//   l2    |u|^2                         |u|                 the frame's scale   1 / scale
+//   ip    query . (centroid + centre)   the rounding of x   the score of u.r=1
 struct FloatBound {
   using Sum = float;
   static constexpr Operands kOperands = Operands::kFloat16, kTermOperands = Operands::kBfloat16;
@@ -46,26 +52,32 @@ struct FloatBound {
     return {kOnes.x, kOnes.y, parts.x, parts.y};
   }
 
+  // The start from which every row that costs `threshold` or less has a merit of at least 0:
+  //
+  //   l2  |u - r|^2 <= largest estimate    so  start = (largest estimate - |u|^2) / 2
+  //   ip  x + z (u.r + error) + y >= -cost  so  start = (cost + x + y) / z
   __device__ uint32_t start(float4 terms, Grade threshold) const {
-    const float cost = cost_of_grade(threshold);  // NaN for none, which admits every row below
+    const float cost = cost_of_grade(threshold);  // NaN for none, which clamps to the largest start
     float start;
     if (metric == Metric::kL2) {
       const float distance = (quick_sqrt(cost) + kUnderflowingDistance) * terms.z;
       start = 0.5f * (rounding.largest_estimate(terms.y, distance) - terms.x);
     } else {
       start = (cost + terms.x + terms.y) / terms.z;
-      start += 2 * rounding.sum * fabsf(start);
+      start += 2 * rounding.sum * fabsf(start);  // the start is rounded with the rest of the sum
     }
     return clamped(start);
   }
 
-  // Merit is then minus half the squared distance, or the whole product.
+  // The start that makes a merit -|u - r|^2 / 2, or the whole inner product over z. Those compare
+  // across a query's lists.
   __device__ static uint32_t sample_start(Metric metric, float4 terms) {
     return clamped(metric == Metric::kL2 ? -0.5f * terms.x : terms.x / terms.z);
   }
 
   __device__ static Grade sample_grade(float merit) { return grade_of_cost(-merit); }
 
+  // The way back from a sampled merit to a cost, rounded up: the sampled row is within it.
   __device__ Grade threshold(float4 terms, Grade sampled) const {
     const float loss = cost_of_grade(sampled);
     if (metric == Metric::kIp)
@@ -90,9 +102,16 @@ struct FloatBound {
   }
 };
 
-// Narrows the batch's queries and enters their pairs. A query that float16 or the bound cannot hold
-// is marked as overflowed.
-void prepare_pairs(CudaContext& context, const Problem& batch, const Workspace& workspace,
-                   const FloatQueries& queries, int64_t first_query, const Frame& frame);
+// The Operand of driver.cuh: queries, less their centroids, as float16 in the rows' frame.
+struct NarrowedQueries {
+  FloatQueries queries;
+  Frame frame;
+
+  FloatBound bound() const { return {queries.metric, Rounding(frame.positions)}; }
+
+  // A query that float16 or the bound cannot hold is marked as overflowed.
+  void prepare(CudaContext& context, const Problem& batch, int64_t first_query,
+               const Workspace& workspace) const;
+};
 
 }  // namespace torchpq::cuda

@@ -45,7 +45,7 @@ struct Frame {
   int positions;
   float* centre;  // (positions), zero at padding
   float* spread;  // (positions): the largest sampled distance from the centre
-  float* scale;   // one power of two, written by prepare_pairs
+  float* scale;   // one power of two, written as queries are narrowed
 
   // Each warp works the scale out for itself. It leaves queries 256 times the rows' range.
   __device__ float find_scale() const {

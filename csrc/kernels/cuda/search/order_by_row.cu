@@ -1,5 +1,4 @@
-#include "kernels/cuda/search/order_by_row.cuh"
-#include "kernels/cuda/search/sorting.cuh"
+#include "kernels/cuda/search/driver.cuh"
 
 namespace torchpq::cuda {
 namespace {
@@ -7,10 +6,10 @@ namespace {
 // A block a query. Keys swap their halves to sort by row; if there are too many for shared memory,
 // they borrow the place of the indices.
 __global__ void __launch_bounds__(1024)
-    order_by_row_kernel(TopK<int32_t> top, int64_t count, bool in_shared) {
-  for (int64_t query = blockIdx.x; query < top.queries; query += gridDim.x) {
+    order_by_row_kernel(TopK top, int64_t queries, int64_t count, bool in_shared) {
+  for (int64_t query = blockIdx.x; query < queries; query += gridDim.x) {
     int64_t* indices = top.indices + query * top.k;
-    int32_t* distances = top.scores + query * top.k;
+    int32_t* distances = static_cast<int32_t*>(top.scores) + query * top.k;
     Key* keys = in_shared ? dynamic_shared<Key>() : reinterpret_cast<Key*>(indices);
     for (int64_t i = threadIdx.x; i < count; i += blockDim.x)
       keys[i] = make_key(static_cast<uint32_t>(indices[i]), distances[i]);
@@ -28,12 +27,12 @@ __global__ void __launch_bounds__(1024)
 
 }  // namespace
 
-void order_by_row(CudaContext& context, const Device& device, const TopK<int32_t>& top) {
-  const int64_t count = std::min(top.k, top.rows), bytes = count * sizeof(Key);
-  const bool in_shared = bytes <= device.block_shared_bytes;
-  launch(context, order_by_row_kernel,
-         {top.queries, power_of_two(count / 2, kWarp, 1024), in_shared ? bytes : 0}, top, count,
-         in_shared);
+void order_by_row(const Job& job, const TopK& top) {
+  const int64_t count = std::min(top.k, job.problem.lists.rows), bytes = count * sizeof(Key);
+  const bool in_shared = bytes <= job.device.block_shared_bytes;
+  launch(job.context, order_by_row_kernel,
+         {job.problem.queries, power_of_two(count / 2, kWarp, 1024), in_shared ? bytes : 0}, top,
+         job.problem.queries, count, in_shared);
 }
 
 }  // namespace torchpq::cuda

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/search/sorting.cuh"
-#include "kernels/top_k.h"
+#include "kernels/search.h"
 
 namespace torchpq::cuda {
 
@@ -12,16 +12,8 @@ struct RowRange {
   __device__ int64_t size() const { return end - begin; }
 };
 
-// Inverted lists. A flat search is one list of all rows, which every query probes.
-struct Lists {
-  int64_t rows;
-  int64_t count = 1;
-  int64_t nprobe = 1;
-  const int64_t* probes = nullptr;  // (queries, nprobe)
-  const int64_t* starts = nullptr;
-  const int64_t* ends = nullptr;
-
-  __host__ __device__ bool flat() const { return starts == nullptr; }
+// The contract's lists, with its clamping.
+struct Lists : torchpq::Lists {
   double mean_rows() const { return static_cast<double>(rows) / std::max<int64_t>(count, 1); }
 
   // The list of pair `query * nprobe + probe`, or -1 for none.
@@ -38,9 +30,13 @@ struct Lists {
 
 class Results {
  public:
-  Results(const TopK<float>& top, Metric metric)
-      : Results(top, metric == Metric::kL2 ? Kind::kL2 : Kind::kIp) {}
-  explicit Results(const TopK<int32_t>& top) : Results(top, Kind::kHamming) {}
+  Results(const TopK& top, Metric metric)
+      : k(top.k),
+        metric_(metric),
+        scores_(static_cast<uint32_t*>(top.scores)),
+        indices_(top.indices),
+        row_ids_(top.row_ids),
+        ids_(top.ids) {}
 
   // Fills places [begin, end) of a query from sorted keys, then with empty slots.
   __device__ void write(int64_t query, int64_t begin, int64_t end, SortedKeys best) const {
@@ -58,36 +54,25 @@ class Results {
     const uint32_t bits = scores_[query * k + place];
     const float score = __uint_as_float(bits);
     const Grade grade =
-        kind_ == Kind::kHamming ? bits : grade_of_cost(kind_ == Kind::kIp ? -score : score);
+        metric_ == Metric::kHamming ? bits : grade_of_cost(metric_ == Metric::kIp ? -score : score);
     return row < 0 ? kNoKey : make_key(grade, static_cast<uint32_t>(row));
   }
 
   int64_t k;
 
  private:
-  enum class Kind { kL2, kIp, kHamming };
-
-  template <class Score>
-  Results(const TopK<Score>& top, Kind kind)
-      : k(top.k),
-        kind_(kind),
-        scores_(reinterpret_cast<uint32_t*>(top.scores)),
-        indices_(top.indices),
-        row_ids_(top.row_ids),
-        ids_(top.ids) {}
-
   __device__ uint32_t score_bits(Grade grade) const {
-    if (kind_ == Kind::kHamming) return grade;
+    if (metric_ == Metric::kHamming) return grade;
     const float cost = cost_of_grade(grade);
-    return __float_as_uint(kind_ == Kind::kIp ? 0.f - cost : cost);
+    return __float_as_uint(metric_ == Metric::kIp ? 0.f - cost : cost);
   }
 
   __device__ uint32_t worst_bits() const {
-    if (kind_ == Kind::kHamming) return INT32_MAX;
-    return __float_as_uint(kind_ == Kind::kIp ? -INFINITY : INFINITY);
+    if (metric_ == Metric::kHamming) return INT32_MAX;
+    return __float_as_uint(metric_ == Metric::kIp ? -INFINITY : INFINITY);
   }
 
-  Kind kind_;
+  Metric metric_;
   uint32_t* scores_;
   int64_t* indices_;
   const int64_t* row_ids_;
@@ -101,6 +86,13 @@ struct Problem {
   Results results;
 
   __device__ bool allows(int64_t row) const { return mask == nullptr || mask[row]; }
+};
+
+// What the host code of a search has in hand.
+struct Job {
+  CudaContext& context;
+  Device device;
+  Problem problem;
 };
 
 // Which queries to search: all of the problem's, or a list whose length only the device knows.

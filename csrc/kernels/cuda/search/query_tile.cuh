@@ -73,9 +73,11 @@ class HitQueue {
   __device__ explicit HitQueue(const QueryTile& tile) : tile_(tile) {}
 
   // The low and high half of `hits` are of the item's positions `row` and row + 8, against the
-  // tile's queries from `query`.
+  // tile's queries from `query`, a multiple of kQueriesAtOnce. In each round every lane with a hit
+  // left queues its lowest, behind those of the lanes below it.
   __device__ void push(TileMask hits, int row, int query) {
-    const uint32_t own = (row * kMostTileQueries + query) * 2 + lane_id() % 4 * 64;
+    const uint32_t own =
+        row * kRowUnit + query * (kGroupUnit / kQueriesAtOnce) + lane_id() % 4 * kLaneUnit;
     for (unsigned lanes; (lanes = __ballot_sync(kAllLanes, hits != 0)) != 0; hits &= hits - 1) {
       if (hits != 0)
         entries()[count_ + __popc(lanes << 1 << (31 - lane_id()))] = own + __ffsll(hits) - 1;
@@ -84,7 +86,8 @@ class HitQueue {
     }
   }
 
-  // Drops the hits of what pads the rows and the queries.
+  // Makes the queued hits candidates, less those of what pads the rows and the queries. The three
+  // loops are apart so that a lane's atomics are all in flight at once.
   __device__ void flush() {
     constexpr int kPerLane = kQueuedHits / kWarp;
     const auto& [workspace, item] = tile_;
@@ -96,9 +99,9 @@ class HitQueue {
     for (int i = 0; i < kPerLane; ++i) {
       const bool real = i * kWarp + lane_id() < count_;
       const uint32_t entry = real ? entries()[i * kWarp + lane_id()] : 0;
-      const int first = entry / 2 % kMostTileQueries / kQueriesAtOnce * kQueriesAtOnce;
-      rows[i] = item.list_begin + item.begin + entry / (2 * kMostTileQueries) + entry / 32 % 2 * 8;
-      queries[i] = tile_.numbers()[first + index_of_bit(entry % 32, entry / 64 % 4)];
+      const int first = entry % kRowUnit / kGroupUnit * kQueriesAtOnce;
+      rows[i] = item.list_begin + item.begin + entry / kRowUnit + entry / kHalfUnit % 2 * 8;
+      queries[i] = tile_.numbers()[first + index_of_bit(entry % kHalfUnit, entry / kLaneUnit % 4)];
       if (!real || rows[i] >= item.list_end) queries[i] = -1;
     }
 #pragma unroll
@@ -114,7 +117,13 @@ class HitQueue {
   }
 
  private:
-  // From the lowest bit: the bit of `hits` (6), the lane's t (2), the rest of the query, the row.
+  // An entry holds what push() has at hand, and flush() works out the row and the query:
+  //
+  //   bit  31 .. 11 | 10 .. 8              | 7 6         | 5                | 4 .. 0
+  //        row      | query/kQueriesAtOnce | lane_id()%4 | 1 if for row + 8 | bit of that half
+  static constexpr uint32_t kHalfUnit = 32, kLaneUnit = 64, kGroupUnit = 256,
+                            kRowUnit = kGroupUnit * (kMostTileQueries / kQueriesAtOnce);
+
   __device__ static uint32_t* entries() {
     return dynamic_shared<uint32_t>() + warp_id() * kQueuedHits;
   }

@@ -11,7 +11,8 @@ namespace torchpq::cuda {
 template <int kSteps, class Decoder, class Bound>
 __device__ uint4 decode_rows(const Decoder& decoder, const Bound& bound, const int (&rows)[2],
                              Stage& operands) {
-  // Or what each kind of decoder derives from it is hoisted out of the loop over rows, and spilled.
+  // t never changes, so the compiler would work out every decoder's offsets from it once, before
+  // the loop over rows, and spill them for lack of registers. pin() hides that it is constant.
   int t = lane_id() % 4;
   pin(t);
   __builtin_assume(t >= 0 && t < 4);

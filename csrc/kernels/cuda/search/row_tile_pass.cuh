@@ -45,8 +45,10 @@ __device__ inline void keep_largest(Grade* slot, Grade value, bool wanted) {
                "r"(value), "r"(int{wanted}));
 }
 
-// The best of each group of a lane's rows goes to one of the query's slots. Any rule for which is
-// right, as long as it is the same each time.
+// Keeps the best merit of each group of up to eight rows, by a maximum into one of the query's
+// slots. Different slots thus hold different rows, and the j-th best slot is no better than the
+// j-th best sampled row. The slot is a hash of the list and the group's place in it, which spreads
+// groups evenly and does not depend on which block comes first.
 template <class Bound, class Sum, int kSums>
 __device__ void record_best(const Workspace& workspace, const Bound& bound,
                             const Sum (&sums)[kSums], const QueryStream& queries,

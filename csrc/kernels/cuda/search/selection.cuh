@@ -31,18 +31,26 @@ class Selection {
   // Offers items [0, items), except those that `mask`, if given, bars. A warp calls
   // grade_at(i, lanes) with consecutive items, of which those in its first `lanes` lanes count.
   // kUnroll suits a cheap grade_at.
+  //
+  // In each round a thread grades up to kPerThread items, a block's width apart. Items that would
+  // not fill the block once are spread, `span` to a warp, so that all warps share the scoring:
+  //
+  //   many  | warp 0 | warp 1 | ... | warp 0 | warp 1 | ...    span = kWarp
+  //           grades[0]               grades[1]
+  //   few   | w0 | w1 | w2 | ...                               span < kWarp; other lanes only help
   template <int kUnroll = 1, class GradeAt, class RowAt>
   __device__ void offer(int items, const bool* mask, const GradeAt& grade_at, const RowAt& row_at) {
     const int warps = blockDim.x / kWarp, span = min(shift_down(items + warps - 1, warps), kWarp);
     const int stride = blockDim.x, own_items = lane_id() < span ? items : 0;
     for (int round = 0; round < items; round += kPerThread * stride) {
-      // Grades shift through the array, the last item first, so the loop needs no unrolling.
       const int first = round + warp_id() * span + lane_id();
       Grade grades[kPerThread];
       for (Grade& grade : grades) grade = kNoGrade;
+      // The last i at which the warp's first lane has an item.
       const int last = kUnroll > 1
                            ? kPerThread - 1
                            : min(shift_down(items - 1 - first + lane_id(), stride), kPerThread - 1);
+      // grades[i] = ... would move the array out of registers, so each enters at the front.
 #pragma unroll kUnroll
       for (int i = last; i >= 0; --i) {
         const int item = first + i * stride;
@@ -56,12 +64,7 @@ class Selection {
       }
       if (may_guess_ && items > 2 * kept(k_) && k_ <= warps * span / 2) guess_limit(grades);
       may_guess_ = false;
-      uint32_t pending = 0;
-      for (int i = 0; i < kPerThread; ++i) pending |= (grades[i] <= grade_of(limit_)) << i;
-      while (__syncthreads_or(
-          !append(pending, grades, [&](int i) { return row_at(first + i * stride); }))) {
-        limit_ = min(limit_, trim(bins_, k_, capacity()));
-      }
+      keep(grades, [&](int i) { return row_at(first + i * stride); });
     }
   }
 
@@ -134,6 +137,16 @@ class Selection {
     if (lane_id() == 0) of_warp[warp_id()] = own;
     __syncthreads();
     limit_ = min(limit_, make_key(__reduce_max_sync(kAllLanes, of_warp[warp_of_lane()]), ~0u));
+  }
+
+  // Stores the keys that are within the limit. While any thread finds no room, the block trims what
+  // it has, which lowers the limit, and tries again with what is left.
+  template <class RowAt>
+  __device__ void keep(const Grade (&grades)[kPerThread], const RowAt& row_at) {
+    uint32_t pending = 0;  // bit i: grades[i] is still to be stored
+    for (int i = 0; i < kPerThread; ++i) pending |= (grades[i] <= grade_of(limit_)) << i;
+    while (__syncthreads_or(!append(pending, grades, row_at)))
+      limit_ = min(limit_, trim(bins_, k_, capacity()));
   }
 
   // Stores the pending keys that are within the limits. Returns false if there was no room for all.

@@ -1,0 +1,168 @@
+// Rows that are stored as product-quantization codes.
+#include "kernels/cpu/rows/pq/lookup.h"
+#include "kernels/cpu/rows/pq/rounded_codebook.h"
+#include "kernels/cpu/search/product.h"
+
+namespace torchpq::TORCHPQ_SET {
+namespace {
+
+// Four at a time, so that their sums overlap.
+template <Metric metric>
+[[gnu::flatten]] void score_each(const float* query, std::span<const float* const> vectors,
+                                 int64_t dim, float* scores) {
+  for (; vectors.size() >= 4; vectors = vectors.subspan(4), scores += 4) {
+    store(scores, scores_of<metric>(
+                      query, std::array{vectors[0], vectors[1], vectors[2], vectors[3]}, dim));
+  }
+  for (const float* vector : vectors) *scores++ = score_of<metric>(query, vector, dim);
+}
+
+// Decodes rows and scores them as plain vectors. A row that one query wants, others often want too,
+// so where a tile has several queries its decoded rows are kept, as far as L2 has room.
+class CodeScorer final : public Scorer {
+ public:
+  explicit CodeScorer(const PqCodes& stored)
+      : codes_(stored.codes),
+        bytes_(stored.format.bytes()),
+        dim_(stored.codebook.dim()),
+        stride_(round_up(dim_, kLanes)),
+        decode_({reinterpret_cast<const uint8_t*>(stored.codebook.data), stored.format,
+                 4 * stored.codebook.dsub}),
+        rows_at_once_(std::clamp<int64_t>((8 << 10) / (4 * stride_), 1, kMaxRowsAtOnce)),
+        capacity_(std::min((512 << 10) / (4 * stride_), kTileRows)),
+        decoded_((rows_at_once_ + capacity_) * stride_) {}
+
+  void start_tile(int64_t queries) override {
+    kept_ = 0;
+    room_ = queries > 1 ? capacity_ : 0;
+  }
+
+  // A few rows are decoded before any is scored, as a wide load would wait for narrow stores.
+  void score(Metric metric, const float* query, Rows rows, float* scores) override {
+    std::array<const float*, kMaxRowsAtOnce> vectors;
+    for (int64_t first = 0; first < std::ssize(rows); first += rows_at_once_) {
+      const int64_t count = std::min(rows_at_once_, std::ssize(rows) - first);
+      for (int64_t i = 0; i < count; ++i) {
+        const uint32_t row = rows[first + i];
+        vectors[i] = find(row);
+        if (vectors[i] != nullptr) continue;
+        // No bound can rule out copies of the row that sets the bar, and they come together.
+        const bool copy = i > 0 && same_codes(row, rows[first + i - 1]);
+        vectors[i] = copy ? vectors[i - 1] : decode(row, i);
+      }
+      with_metric(metric, [&](auto known) {
+        score_each<known()>(query, std::span(vectors).first(count), dim_, scores + first);
+      });
+    }
+  }
+
+ private:
+  static constexpr int64_t kMaxRowsAtOnce = 16;
+
+  float* kept_vector(int64_t slot) const { return &decoded_[(rows_at_once_ + slot) * stride_]; }
+
+  const float* find(uint32_t row) const {
+    const int64_t slot = slot_of_[row % kTileRows];
+    return slot < kept_ && row_in_[slot] == row ? kept_vector(slot) : nullptr;
+  }
+
+  bool same_codes(uint32_t a, uint32_t b) const {
+    return codes_[a * bytes_] == codes_[b * bytes_] &&
+           std::memcmp(codes_ + a * bytes_, codes_ + b * bytes_, bytes_) == 0;
+  }
+
+  const float* decode(uint32_t row, int64_t spare_slot) {
+    float* to = &decoded_[spare_slot * stride_];
+    if (kept_ < room_) {
+      slot_of_[row % kTileRows] = kept_;
+      row_in_[kept_] = row;
+      to = kept_vector(kept_++);
+    }
+    decode_(codes_ + row * bytes_, to);
+    return to;
+  }
+
+  const uint8_t* codes_;
+  int64_t bytes_;
+  int64_t dim_;
+  int64_t stride_;
+  Decoder decode_;
+  int64_t rows_at_once_;
+  int64_t capacity_;
+  int64_t room_ = 0;
+  int64_t kept_ = 0;
+  Buffer<float> decoded_;  // (rows_at_once + capacity, stride): spare slots, then those that keep
+  std::array<uint16_t, kTileRows> slot_of_{};  // a hint, which row_in_ confirms
+  std::array<uint32_t, kTileRows> row_in_;
+};
+
+class CodeRounder final : public Rounder {
+ public:
+  CodeRounder(const PqCodes& stored, std::shared_ptr<const RoundedCodebook> book)
+      : Rounder(book->row_bytes()), stored_(stored), book_(std::move(book)) {}
+
+  Grid fill(Rows rows, WordTile& tile) override {
+    const Decoder decode = book_->decoder();
+    const int64_t bytes = stored_.format.bytes();
+    set_rows(rows, tile, [&, codes = stored_.codes](uint32_t row, uint8_t* to) {
+      __builtin_prefetch(codes + (row + int64_t{16}) * bytes);
+      decode(codes + row * bytes, to);
+    });
+    return book_->grid();
+  }
+
+ private:
+  const PqCodes& stored_;
+  std::shared_ptr<const RoundedCodebook> book_;
+};
+
+class CodedVectors final : public RoundableVectors {
+ public:
+  explicit CodedVectors(const PqCodes& stored)
+      : stored_(stored), narrow_(rounded(Width::kInt8)), wide_(rounded(Width::kInt16)) {}
+
+  double cycles_per_row() const override {
+    return Decoder::cycles_per_row(stored_.format, 4 * stored_.codebook.dsub);
+  }
+
+  std::unique_ptr<Scorer> scorer() const override { return std::make_unique<CodeScorer>(stored_); }
+
+  Cycles rounding_cycles() const override {
+    return RoundedCodebook::cycles(stored_.codebook, stored_.format);
+  }
+
+  void prepare_rounding(const CpuContext& context) override {
+    if (kHasDotInt8) narrow_.prepare(context);
+    wide_.prepare(context);
+  }
+
+  std::unique_ptr<Rounder> rounder(Width width) const override {
+    return std::make_unique<CodeRounder>(stored_, (width == Width::kInt8 ? narrow_ : wide_).get());
+  }
+
+ private:
+  FromCodebook<RoundedCodebook> rounded(Width width) const {
+    const auto& [codes, format, book] = stored_;
+    return FromCodebook<RoundedCodebook>(RoundedCodebook::values(book, format), book, format,
+                                         width);
+  }
+
+  const PqCodes& stored_;
+  FromCodebook<RoundedCodebook> narrow_;
+  FromCodebook<RoundedCodebook> wide_;
+};
+
+}  // namespace
+
+void search(const CpuContext& context, const Search& args, const PqCodes& rows) {
+  CodedVectors vectors(rows);
+  const VectorSearch search(args, vectors, rows.codebook.dim(), rows.codebook.dim());
+  ExactMethod exact(search);
+  const bool one_table = args.metric == Metric::kIp && args.count == 1;
+  LookupMethod lookup(search, rows, args.lists.rows,
+                      one_table ? std::max<int64_t>(args.lists.nprobe / context.threads(), 1) : 1);
+  ProductMethod product(search, vectors);
+  drive(context, args, std::array<Method*, 3>{&exact, &lookup, &product});
+}
+
+}  // namespace torchpq::TORCHPQ_SET

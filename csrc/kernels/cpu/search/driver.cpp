@@ -1,0 +1,157 @@
+#include "kernels/cpu/search/driver.h"
+
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "kernels/cpu/search/batches.h"
+#include "kernels/cpu/search/plan.h"
+#include "kernels/cpu/simd/vector.h"
+
+namespace torchpq::TORCHPQ_SET {
+namespace {
+
+// Offers the rows of lists to the leaders of a batch of queries.
+class Searcher {
+ public:
+  Searcher(const CpuContext& context, std::span<Method* const> methods, const bool* mask)
+      : context_(context), methods_(methods), mask_(mask), own_scanners_(methods.size()) {}
+
+  void search(const Lists& lists, Range batch, Leaders& leaders) {
+    const int64_t k = leaders.k();
+    if (lists.flat() && k >= 64 && lists.rows >= 8 * k && lists.rows <= 1024 * k) {
+      search_from_guess(lists, batch, leaders);
+    } else {
+      search_afresh(lists, 1, batch, leaders);
+    }
+  }
+
+ private:
+  using Scanners = std::vector<std::unique_ptr<Scanner>>;  // by method, made when needed
+
+  void search_afresh(const Lists& lists, int64_t step, Range batch, Leaders& leaders) {
+    for_each_item(context_, batch.size(), 10, [&](int64_t query) { leaders.reset(query); });
+    run(lists, step, batch, leaders);
+  }
+
+  // For a large k most of the time would go on rows that lead only for a while. So each query's
+  // bar starts from a sample, and the few queries that then find too little are searched again.
+  void search_from_guess(const Lists& all, Range batch, Leaders& leaders) {
+    const int64_t step = std::max<int64_t>(16, leaders.k() / 64);
+    const double expected = static_cast<double>(leaders.k()) / static_cast<double>(step);
+    Leaders sample(context_, batch.size(),
+                   static_cast<int64_t>(expected + 3 * std::sqrt(expected) + 2));
+    search_afresh({all.rows / step}, step, batch, sample);
+    for_each_item(context_, batch.size(), 10 * sample.k(),
+                  [&](int64_t query) { leaders.reset(query, sample.tighten(query)); });
+    run(all, 1, batch, leaders);
+
+    std::vector<int64_t> probes(batch.size(), -1);
+    for (int64_t query = 0; query < batch.size(); ++query) {
+      if (leaders.has_k(query) || leaders.bar(query) == kNoKey) continue;
+      leaders.reset(query);
+      probes[query] = 0;
+    }
+    run({.rows = all.rows, .probes = probes.data()}, 1, batch, leaders);
+  }
+
+  void run(const Lists& lists, int64_t step, Range batch, Leaders& leaders) {
+    const Plan plan(context_, lists, batch.size(), leaders.k(), methods_);
+    for (const Task& task : plan.tasks()) methods_[task.method]->make_ready(context_);
+    run_workers(context_, plan.threads(), std::ssize(plan.tasks()), [&](Queue& queue) {
+      Scanners fresh(methods_.size());
+      Scanners& scanners = plan.threads() == 1 ? own_scanners_ : fresh;
+      for (int64_t index = 0; queue.take(index);) {
+        const Task& task = plan.tasks()[index];
+        std::unique_ptr<Scanner>& scanner = scanners[task.method];
+        if (!scanner) scanner = methods_[task.method]->scanner();
+        scanner->run({task.list, task.rows, step, mask_, batch.begin, task.queries, index},
+                     leaders);
+      }
+    });
+  }
+
+  const CpuContext& context_;
+  std::span<Method* const> methods_;
+  const bool* mask_;
+  Scanners own_scanners_;  // the calling thread's, which keep what they have learnt of the rows
+};
+
+uint32_t score_bits(uint32_t cost, Metric metric) {
+  if (metric == Metric::kHamming) return std::min<uint32_t>(cost, INT32_MAX);
+  const float value = cost == key_cost(kNoKey) ? kInfinity : from_ordered_bits(cost);
+  return std::bit_cast<uint32_t>(metric == Metric::kL2 ? value : 0 - value);
+}
+
+void write_results(Leaders& leaders, int64_t query, const TopK top, Metric metric, int64_t first) {
+  uint32_t* scores = static_cast<uint32_t*>(top.scores) + first;
+  int64_t* indices = top.indices + first;
+  // The keys are sorted in the memory that their rows end up in.
+  auto* keys = reinterpret_cast<Key*>(indices);
+  const int64_t found = leaders.finish(query, !top.sorted, keys);
+  for (int64_t i = 0; i < found; ++i) {
+    const Key key = std::rotl(keys[i], top.sorted ? 0 : 32);
+    scores[i] = score_bits(key_cost(key), metric);
+    indices[i] = key_row(key);
+  }
+  std::fill(scores + found, scores + top.k, score_bits(key_cost(kNoKey), metric));
+  std::fill(indices + found, indices + top.k, -1);
+  if (top.ids == nullptr) return;
+  for (int64_t i = 0; i < found; ++i) top.ids[first + i] = top.row_ids[indices[i]];
+  std::fill_n(top.ids + first + found, top.k - found, -1);
+}
+
+void check_lists(const CpuContext& context, const Lists& lists, int64_t queries) {
+  using std::to_string;
+  for (int64_t list = 0; list < lists.count; ++list) {
+    const auto [start, end] = rows_of(lists, list);
+    if (start < 0 || start > end || end > lists.rows) {
+      throw std::runtime_error(
+          "torchpq: list_starts and list_ends must satisfy 0 <= start <= end <= " +
+          to_string(lists.rows) + ", got " + to_string(start) + " and " + to_string(end) +
+          " for list " + to_string(list));
+    }
+  }
+  if (lists.probes == nullptr) return;
+  for_each_item(context, queries * lists.nprobe, 1, [&](int64_t i) {
+    if (lists.probes[i] < -1 || lists.probes[i] >= lists.count) {
+      throw std::runtime_error("torchpq: probes must be -1 to " + to_string(lists.count - 1) +
+                               ", got " + to_string(lists.probes[i]));
+    }
+  });
+}
+
+}  // namespace
+
+void drive(const CpuContext& context, const Search& args, std::span<Method* const> methods) {
+  check_lists(context, args.lists, args.count);
+  const Lists lists = args.lists.count > 0 ? args.lists : Lists{0};
+  const TopK& top = args.top;
+  const int64_t k = std::clamp<int64_t>(lists.rows, 1, top.k);
+  const Batches batches = plan_batches(context, lists, args.count, k, methods);
+  fault_in(context, static_cast<uint32_t*>(top.scores), args.count * top.k);
+  fault_in(context, top.indices, args.count * top.k);
+  if (top.ids != nullptr) fault_in(context, top.ids, args.count * top.k);
+  const SerialContext alone;
+  if (batches.workers > 1) {
+    methods = methods.subspan(batches.method, 1);
+    methods[0]->make_ready(context);
+  }
+  const CpuContext& helpers = batches.workers > 1 ? alone : context;
+
+  run_workers(context, batches.workers, batches.count, [&](Queue& queue) {
+    Leaders leaders(helpers, ceil_div(args.count, batches.count), k);
+    Searcher searcher(helpers, methods, top.mask);
+    for (int64_t index = 0; queue.take(index);) {
+      const Range batch = Range{0, args.count}.part(index, batches.count);
+      Lists own = lists;
+      if (own.probes != nullptr) own.probes += batch.begin * own.nprobe;
+      searcher.search(own, batch, leaders);
+      for_each_item(helpers, batch.size(), 20 * top.k, [&](int64_t query) {
+        write_results(leaders, query, top, args.metric, (batch.begin + query) * top.k);
+      });
+    }
+  });
+}
+
+}  // namespace torchpq::TORCHPQ_SET

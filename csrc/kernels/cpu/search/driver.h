@@ -1,0 +1,87 @@
+// The driver of every search: it groups queries by list, gives each list to the method that scans
+// it fastest, shares the scans among threads and writes the results. A kind of row brings the
+// methods.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "kernels/cpu/search/leaders.h"
+#include "kernels/cpu/threads.h"
+#include "kernels/search.h"
+
+namespace torchpq::TORCHPQ_SET {
+
+// Scanners take rows in tiles of at most this many.
+constexpr int64_t kTileRows = 1024;
+
+inline Range rows_of(const Lists& lists, int64_t list) {
+  return lists.flat() ? Range{0, lists.rows} : Range{lists.starts[list], lists.ends[list]};
+}
+
+// Some rows of one list, and some of the queries that probe it.
+struct Scan {
+  int64_t list;
+  Range rows;
+  int64_t step;  // above 1 for a sample: row i stands for row i * step
+  const bool* mask;
+  int64_t first_query;                // of the batch; Leaders counts from here
+  std::span<const uint32_t> queries;  // likewise
+  int64_t turn;  // differs between scans that run at once, so they can avoid each other's queries
+};
+
+// One thread's working memory for a method.
+class Scanner {
+ public:
+  virtual ~Scanner() = default;
+
+  // Offers every row that can be among a query's best, with its exact cost.
+  virtual void run(const Scan& scan, Leaders& leaders) = 0;
+};
+
+// A method's time in cycles. It decides speed only: all methods give the same bits.
+struct Cycles {
+  double once;
+  double per_row;
+  double per_query;
+  double per_pair;
+  // Above 0 for a method that takes queries in teams of at most this many, and pays `per_query`
+  // again whenever a thread changes teams.
+  int64_t team_size = 0;
+
+  double of(int64_t rows, int64_t queries) const {
+    const auto row_count = static_cast<double>(rows);
+    return row_count * per_row + static_cast<double>(queries) * (per_query + row_count * per_pair);
+  }
+};
+
+// Of a method that cannot serve a call.
+constexpr double kForever = std::numeric_limits<double>::infinity();
+constexpr Cycles kNever{kForever, kForever, kForever, kForever};
+
+class Method {
+ public:
+  virtual ~Method() = default;
+  virtual Cycles cycles() const = 0;
+
+  // Must precede the first scanner. Later calls write nothing, so any thread may make them.
+  void make_ready(const CpuContext& context) {
+    if (ready_) return;
+    prepare(context);
+    ready_ = true;
+  }
+
+  bool ready() const { return ready_; }
+  virtual std::unique_ptr<Scanner> scanner() const = 0;
+
+ private:
+  virtual void prepare(const CpuContext& /*context*/) {}
+
+  bool ready_ = false;
+};
+
+// Some method must serve the call. A key's cost is the ordered bits of the l2 score or of the
+// negated inner product, or the Hamming distance itself.
+void drive(const CpuContext& context, const Search& args, std::span<Method* const> methods);
+
+}  // namespace torchpq::TORCHPQ_SET

@@ -1,0 +1,294 @@
+// Rows of binary codes.
+#include "kernels/cuda/codes.cuh"
+#include "kernels/cuda/search/driver.cuh"
+
+namespace torchpq::cuda {
+
+__device__ inline int count_differences(uint4 a, uint4 b) {
+  return __popc(a.x ^ b.x) + __popc(a.y ^ b.y) + __popc(a.z ^ b.z) + __popc(a.w ^ b.w);
+}
+
+// Codes of any width and alignment, as 16-byte chunks.
+class BinaryCodes {
+ public:
+  BinaryCodes(const uint8_t* data, int64_t rows, int64_t bytes)
+      : data_(data),
+        words_(data, rows * bytes),
+        bytes_(static_cast<int>(bytes)),
+        alignment_(bytes % 16 == 0 && aligned(data, 16) ? 16
+                   : bytes % 8 == 0 && aligned(data, 8) ? 8
+                                                        : 1) {}
+
+  __host__ __device__ int chunks() const { return ceil_div(bytes_, 16); }
+  __host__ __device__ int alignment() const { return alignment_; }
+
+  __device__ void open() { words_.open(); }
+  __device__ const uint8_t* row(int64_t index) const { return data_ + index * bytes_; }
+
+  // Zero past the end of the row. kAlignment must not exceed alignment().
+  template <int kAlignment>
+  __device__ uint4 chunk(int64_t index, int chunk) const {
+    const int left = bytes_ - 16 * chunk;
+    if (kAlignment == 16)
+      return left > 0 ? __ldg(reinterpret_cast<const uint4*>(row(index)) + chunk) : uint4{};
+    if (kAlignment == 8) {
+      const uint2* halves = reinterpret_cast<const uint2*>(row(index)) + 2 * chunk;
+      const uint2 front = left > 0 ? __ldg(halves) : uint2{},
+                  back = left > 8 ? __ldg(halves + 1) : uint2{};
+      return {front.x, front.y, back.x, back.y};
+    }
+    const auto word = [&](int i) {
+      const uint32_t kept = __funnelshift_lc(~0u, 0, 8 * max(0, min(left - 4 * i, 4)));
+      return words_.window(8 * (index * bytes_ + 16 * chunk + 4 * i)) & kept;
+    };
+    return {word(0), word(1), word(2), word(3)};
+  }
+
+ private:
+  const uint8_t* data_;
+  Words words_;
+  int bytes_;
+  int alignment_;
+};
+
+#pragma nv_exec_check_disable
+template <class Body>
+__host__ __device__ void with_alignment(int alignment, const Body& body) {
+  if (alignment == 16) return body(std::integral_constant<int, 16>{});
+  if (alignment == 8) return body(std::integral_constant<int, 8>{});
+  body(std::integral_constant<int, 1>{});
+}
+
+template <int kAlignment>
+struct HammingScorer : Scorer {
+  BinaryCodes queries;
+  BinaryCodes codes;
+  int lanes;
+
+  HammingScorer(const BinaryCodes& queries, const BinaryCodes& codes)
+      : queries(queries),
+        codes(codes),
+        lanes(power_of_two(ceil_div(codes.chunks(), 2), 1, kWarp)) {}
+
+  __device__ void open() {
+    if (kAlignment == 1) queries.open(), codes.open();
+  }
+
+  __device__ Grade grade(int64_t query, int, uint32_t row, int rows) const {
+    int total = 0;
+#pragma unroll 1
+    for (int first = 0; first < codes.chunks(); first += 2 * lanes) {
+      const int chunk = first + (threadIdx.x & (lanes - 1));
+      const uint4 front = queries.chunk<kAlignment>(query, chunk),
+                  back = queries.chunk<kAlignment>(query, chunk + lanes);
+      const auto share = [&](uint32_t of) {
+        return count_differences(codes.chunk<kAlignment>(of, chunk), front) +
+               count_differences(codes.chunk<kAlignment>(of, chunk + lanes), back);
+      };
+      if (lanes == 1) return share(row);
+      total += share_rows(rows, lanes, [&](int holder) {
+        return sum_over_lanes(share(__shfl_sync(kAllLanes, row, holder)), lanes);
+      });
+    }
+    return total;
+  }
+};
+
+// For the tensor cores. A step is 256 bits and their complement, for queries too, so that
+// the popcount of the AND counts the bits that agree.
+struct BinaryRows {
+  static constexpr int kStepBits = 256;
+
+  BinaryCodes codes;
+
+  template <int kAlignment>
+  struct Decoder {
+    const BinaryCodes& codes;
+
+    __device__ uint4 fetch(int64_t row, int chunk) const {
+      return codes.chunk<kAlignment>(row, chunk / 4 * 2 + chunk % 2);
+    }
+
+    __device__ static uint4 decode(uint4 bits, int chunk) {
+      const uint32_t flip = chunk & 2 ? ~0u : 0;
+      return {bits.x ^ flip, bits.y ^ flip, bits.z ^ flip, bits.w ^ flip};
+    }
+  };
+
+  __device__ void open() { codes.open(); }
+  __device__ void share_table(uint4*) {}
+  __device__ void prefetch(int row) const { prefetch_line(codes.row(row)); }
+
+  template <class Body>
+  __device__ void with_decoder(const Body& body) const {
+    with_alignment(codes.alignment(), [&](auto alignment) { body(Decoder<alignment>{codes}); });
+  }
+};
+
+// The Bound of product_pass.cuh. Merit is the count of bits that agree, so nothing is rounded. A
+// start is the count that is needed, and the terms, as signed bytes, take it off.
+struct HammingBound {
+  using Sum = int;
+  static constexpr Operands kOperands = Operands::kBits, kTermOperands = Operands::kInt8;
+  static constexpr int kNoMerit = -1;
+  static constexpr uint32_t kHopelessStart = 4 * 127 * 128;  // above padded_bits
+
+  uint32_t padded_bits;
+
+  __device__ static float squares(uint4) { return 0; }
+
+  // Weights of -1 and -128. The third word takes kHopelessStart off a row that is not real.
+  __device__ static uint4 row_term(float, bool real, bool) {
+    return {0x80ff, 0x80808080, real ? 0 : 0x80808080, 0};
+  }
+
+  __device__ static uint4 query_term(uint32_t start) {
+    return {start % 128 | start / 128 % 4 << 8, start / 512 * 0x01010101, 0x7f7f7f7f, 0};
+  }
+
+  __device__ uint32_t start(float4, Grade threshold) const {
+    return padded_bits - min(threshold, padded_bits);
+  }
+
+  __device__ Grade sample_grade(int merit) const { return padded_bits - merit; }
+  __device__ static Grade threshold(float4, Grade sampled) { return sampled; }
+};
+
+// Between a few queries and a batch worth the bounded scan's launches, all distances are stored
+// first: each row is then read once for several queries.
+struct StoredDistances : Scorer {
+  static constexpr int kUnroll = Selection::kPerThread;
+  static constexpr int kQueriesTogether = 8, kThreads = 256;
+  static constexpr RowCosts kCosts{.exact_row = 0.25};
+
+  uint16_t* distances;  // (queries, rows)
+  int64_t rows;
+
+  // Of storing and then selecting; infinite if the distances are too many or too large.
+  static double cycles(const Device& device, const Problem& problem, int chunks) {
+    constexpr int64_t kMostCount = 1 << 26;
+    const int64_t rows = problem.lists.rows;
+    if (rows == 0 || problem.queries > kMostCount / rows || chunks > UINT16_MAX / 128)
+      return INFINITY;
+    return launch_cycles(device) + exact_scan_cycles(problem, kCosts) +
+           0.26 * chunks * rows * round_up<int64_t>(problem.queries, kQueriesTogether);
+  }
+
+  __device__ Grade grade(int64_t query, int, uint32_t row, int) const {
+    return distances[static_cast<uint32_t>(query * rows) + row];
+  }
+};
+
+template <int kAlignment>
+__global__ void __launch_bounds__(StoredDistances::kThreads)
+    store_distances_kernel(HammingScorer<kAlignment> pair, int64_t queries,
+                           StoredDistances stored) {
+  constexpr int kTogether = StoredDistances::kQueriesTogether;
+  const int groups = ceil_div<int>(queries, kTogether), first = blockIdx.x % groups * kTogether;
+  const int chunks = pair.codes.chunks();
+  uint4* own = dynamic_shared<uint4>();  // (chunks, kTogether)
+  pair.open();
+  for (int i = threadIdx.x; i < chunks * kTogether; i += blockDim.x) {
+    own[i] = pair.queries.template chunk<kAlignment>(
+        min(int64_t{first} + i % kTogether, queries - 1), i / kTogether);
+  }
+  __syncthreads();
+  const int64_t row = int64_t{blockIdx.x / groups} * blockDim.x + threadIdx.x;
+  if (row >= stored.rows) return;
+  int distances[kTogether] = {};
+
+#pragma unroll 2
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    const uint4 bits = pair.codes.template chunk<kAlignment>(row, chunk);
+    for (int i = 0; i < kTogether; ++i)
+      distances[i] += count_differences(bits, own[chunk * kTogether + i]);
+  }
+  for (int i = 0; i < kTogether; ++i) {
+    if (first + i < queries)
+      stored.distances[(first + i) * stored.rows + row] = static_cast<uint16_t>(distances[i]);
+  }
+}
+
+template <int kAlignment>
+StoredDistances store_distances(CudaContext& context, const Problem& problem,
+                                const HammingScorer<kAlignment>& scorer) {
+  constexpr int kTogether = StoredDistances::kQueriesTogether, kThreads = StoredDistances::kThreads;
+  const int64_t queries = problem.queries, rows = problem.lists.rows;
+  const StoredDistances stored{{}, context.scratch<uint16_t>(queries * rows), rows};
+  const int64_t blocks = ceil_div<int64_t>(queries, kTogether) * ceil_div<int64_t>(rows, kThreads);
+  launch(context, store_distances_kernel<kAlignment>,
+         {blocks, kThreads, scorer.codes.chunks() * kTogether * 16}, scorer, queries, stored);
+  return stored;
+}
+
+// A thread a chunk.
+__global__ void prepare_queries_kernel(BinaryCodes queries, int64_t first_query, int64_t count,
+                                       const __grid_constant__ Workspace workspace) {
+  const int index = static_cast<int>(grid_thread()), chunks = 4 * workspace.plan.steps;
+  const int query = index / chunks, chunk = index % chunks;
+  if (query >= count) return;
+  queries.open();
+  const BinaryRows::Decoder<1> decoder{queries};
+  const uint4 bits = decoder.decode(decoder.fetch(first_query + query, chunk), chunk);
+  const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+  for (int i = 0; i < 4; ++i) workspace.store_word(query, chunk / 4, chunk % 4 * 4 + i, words[i]);
+  if (chunk == 0) workspace.enter_pair(query, {query, 0}, {});
+}
+
+// The Operand of driver.cuh.
+struct BinaryQueries {
+  BinaryCodes codes;
+  int64_t steps;
+
+  HammingBound bound() const { return {static_cast<uint32_t>(steps * BinaryRows::kStepBits)}; }
+
+  void prepare(CudaContext& context, const Problem& batch, int64_t first_query,
+               const Workspace& workspace) const {
+    launch(context, prepare_queries_kernel, thread_each(batch.queries * 4 * steps), codes,
+           first_query, batch.queries, workspace);
+  }
+};
+
+struct BitKind {
+  const Job& job;
+  BinaryCodes queries;
+  BinaryCodes codes;
+  bool stores;
+  RowCosts costs;
+  double rival_cycles;
+
+  BitKind(const Job& job, const Search& args, const Bits& rows)
+      : job(job),
+        queries(static_cast<const uint8_t*>(args.queries), args.count, rows.bytes),
+        codes(rows.codes, args.lists.rows, rows.bytes) {
+    const int64_t steps = ceil_div<int64_t>(8 * rows.bytes, BinaryRows::kStepBits);
+    const double row = 0.3 + codes.chunks() * 0.5;
+    costs = {.exact_row = row, .rescore_row = row + 2, .decode_row = row + 2, .steps = steps};
+    const double streaming = exact_scan_cycles(job.problem, costs);
+    const double storing = StoredDistances::cycles(job.device, job.problem, codes.chunks());
+    const bool is_bounded = steps * BinaryRows::kStepBits < HammingBound::kHopelessStart;
+    stores = storing < streaming;
+    rival_cycles = is_bounded ? std::min(streaming, storing) : 0;
+  }
+
+  void with_scorer(bool is_alone, const auto& body) const {
+    with_alignment(std::min(queries.alignment(), codes.alignment()), [&](auto alignment) {
+      const HammingScorer<alignment> scorer(queries, codes);
+      if (!is_alone || !stores) return body(costs, scorer);
+      body(StoredDistances::kCosts, store_distances(job.context, job.problem, scorer));
+    });
+  }
+
+  void with_estimates(const BoundedPlan&, const auto& body) const {
+    with_alignment(std::min(queries.alignment(), codes.alignment()), [&](auto alignment) {
+      body(BinaryQueries{queries, costs.steps}, BinaryRows{codes},
+           HammingScorer<alignment>(queries, codes));
+    });
+  }
+};
+
+}  // namespace torchpq::cuda
+
+void torchpq::search(CudaContext& context, const Search& args, const Bits& rows) {
+  cuda::drive<cuda::BitKind>(context, args, rows);
+}

@@ -1,0 +1,79 @@
+// The driver of every search. A kind of row, in rows/, gives it:
+//   RowCosts costs
+//   double rival_cycles               of its exact scan, or 0 to bar the bounded scan
+//   with_estimates(plan, body)        calls body(Operand, Rows of product_pass.cuh, Scorer)
+//   with_scorer(is_alone, body)       calls body(RowCosts, Scorer), for an exact scan that is alone
+//                                     or follows a bounded one
+// An Operand is the queries as the tensor cores take them:
+//   bound()                           the Bound of product_pass.cuh
+//   prepare(context, batch, first_query, workspace)  writes a batch's vectors and enters its pairs
+#pragma once
+
+#include "kernels/cuda/search/exact_scan.cuh"
+#include "kernels/cuda/search/query_tile_pass.cuh"
+#include "kernels/cuda/search/rescore.cuh"
+#include "kernels/cuda/search/row_tile_pass.cuh"
+#include "kernels/cuda/search/thresholds.cuh"
+
+namespace torchpq::cuda {
+
+template <class Rows, class Bound>
+void run_pass(CudaContext& context, const ProductPass& pass, const Rows& rows, const Bound& bound) {
+  const RowTiles& of_rows = pass.workspace.plan.row_tiles;
+  const QueryTiles& of_queries = pass.workspace.plan.query_tiles;
+  if (pass.sample || of_queries.capacity == 0)
+    launch(context, row_tile_kernel<Rows, Bound>,
+           {of_rows.blocks, of_rows.threads, of_rows.shared_bytes}, pass, rows, bound);
+  else
+    launch(context, query_tile_kernel<Rows, Bound>,
+           {of_queries.blocks, kQueryTileThreads, of_queries.shared_bytes}, pass, rows, bound);
+}
+
+// The search for batches. Tensor cores estimate every score; a sample of the estimates gives each
+// query a threshold; the rows that the rounding bound cannot put beyond it are rescored exactly. A
+// query is settled if k of those are within the threshold. Returns the others.
+template <class Operand, class Rows, class Scorer>
+QueryList bounded_scan(const Job& job, const BoundedPlan& plan, const Operand& queries,
+                       const Rows& rows, const Scorer& scorer) {
+  const auto& [context, device, problem] = job;
+  auto bound = queries.bound();
+  const Workspace workspace(context, problem, plan);
+  for (int64_t first = 0; first < problem.queries; first += plan.batch) {
+    Problem batch = problem;
+    batch.queries = std::min(plan.batch, problem.queries - first);
+    if (!batch.lists.flat()) batch.lists.probes += first * batch.lists.nprobe;
+
+    workspace.clear(context, first == 0);
+    group_pairs(context, batch, plan, workspace.grouping);
+    queries.prepare(context, batch, first, workspace);
+    run_pass(context, {batch, workspace, true}, rows, bound);
+    launch(context, set_thresholds_kernel<decltype(bound)>, thread_each(batch.queries * kWarp),
+           batch, workspace, bound);
+    run_pass(context, {batch, workspace, false}, rows, bound);
+    rescore(context, device, batch, workspace, first, scorer);
+  }
+  return workspace.unsettled;
+}
+
+// Reorders each query's Hamming results by row.
+void order_by_row(const Job& job, const TopK& top);
+
+template <class Kind, class Stored>
+void drive(CudaContext& context, const Search& args, const Stored& stored) {
+  const Lists lists{args.lists.count > 0 ? args.lists : torchpq::Lists{0}};
+  const Job job{
+      context, Device::current(), {args.count, lists, args.top.mask, {args.top, args.metric}}};
+  const Kind kind(job, args, stored);
+  QueryList left;
+  const auto plan = plan_bounded_scan(job.device, job.problem, kind.costs, kind.rival_cycles);
+  if (plan) {
+    kind.with_estimates(*plan,
+                        [&](const auto&... parts) { left = bounded_scan(job, *plan, parts...); });
+  }
+  kind.with_scorer(!plan, [&](const RowCosts& costs, const auto& scorer) {
+    exact_scan(job, costs, scorer, left);
+  });
+  if (!args.top.sorted) order_by_row(job, args.top);
+}
+
+}  // namespace torchpq::cuda
