@@ -1,24 +1,12 @@
 """Compressed vector search as PyTorch ops and layers."""
 
-from torchpq import _registration, distributed, nn  # noqa: F401
+from torchpq import distributed, nn
 from torchpq._faiss import from_faiss, to_faiss
 from torchpq._kmeans import kmeans
 from torchpq._library import build_info, library_path
-from torchpq._ops import (
-    adc_scan,
-    adc_table,
-    argmax,
-    hamming_topk,
-    ivfpq_search,
-    knn,
-    l2norm,
-    lsh_encode,
-    pack_codes,
-    pq_decode,
-    pq_encode,
-    pq_search,
-    unpack_codes,
-)
+from torchpq._ops.codec import adc_scan, adc_table, pack_codes, pq_decode, pq_encode, unpack_codes
+from torchpq._ops.rowwise import argmax, l2norm, lsh_encode
+from torchpq._ops.search import hamming_topk, ivfpq_search, knn, pq_search
 
 __all__ = [
     "adc_scan",

@@ -11,15 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchpq._inputs import (
-    Array,
-    as_floats,
-    as_tensor,
-    checked_int,
-    checked_weights,
-    chunk_rows,
-    finite_floats,
-)
+from torchpq._arguments import Array, as_floats, as_tensor, checked_int, checked_weights
+from torchpq._inputs import chunk_rows, finite_floats
 from torchpq._progress import tracked
 
 

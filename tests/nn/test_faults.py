@@ -49,15 +49,19 @@ class Interrupt(TorchDispatchMode):
         return result
 
 
+def tensors_of(module):
+    return dict(module.named_buffers()) | dict(module.named_parameters())
+
+
 def assert_all_or_nothing(index, change, stride=1):
-    before = {name: tensor.clone() for name, tensor in index._own_tensors().items()}
+    before = {name: tensor.clone() for name, tensor in tensors_of(index).items()}
     state = {name: tensor.clone() for name, tensor in index.state_dict().items()}
     for ops in itertools.count(1, stride):
         try:
             with Interrupt(ops):
                 change(index)
         except KeyboardInterrupt:
-            assert all(torch.equal(index._own_tensors()[name], before[name]) for name in before)
+            assert all(torch.equal(tensors_of(index)[name], before[name]) for name in before)
             assert all(torch.equal(now, state[name]) for name, now in index.state_dict().items())
         else:
             assert ops > 1
@@ -92,7 +96,7 @@ def test_an_interrupted_move_to_the_reserve_is_undone():
     index = fitted("ivf-ip")
     index.add(vectors(1000, 1))
     assert_all_or_nothing(index, lambda index: index.add(vectors(1, 5).expand(20, -1)))
-    assert index._list_starts.diff().min() < 0, "no list has moved to the reserve"
+    assert index._storage.starts.diff().min() < 0, "no list has moved to the reserve"
     assert_searches_right(index, vectors(3, 5), 30)
 
 
@@ -245,6 +249,6 @@ def test_searches_leak_nothing(device):
 
 def test_replaced_storage_is_freed_at_once():
     index = filled("ivf")
-    old = weakref.ref(index._codes)
+    old = weakref.ref(index._storage.column("codes"))
     index.add(vectors(1000, 5))
     assert old() is None

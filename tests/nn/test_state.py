@@ -88,7 +88,7 @@ def test_copies_keep_everything_and_share_nothing(kind, device):
 
 def test_ties_across_lists_fall_the_same_way_after_a_load(device):
     index, zero = filled("ivf-ip", device), torch.zeros(DIM, device=device)
-    assert index._list_starts.diff().min() < 0, "no list has moved to the reserve"
+    assert index._storage.starts.diff().min() < 0, "no list has moved to the reserve"
     index.nprobe = index.nlist
     assert_same(from_state_dict(index.state_dict())(zero, 300), index(zero, 300))
 

@@ -1,12 +1,11 @@
 """Quantizers, indexes and compressed layers, as ordinary PyTorch modules."""
 
-from torchpq.nn._hamming_index import HammingIndex
-from torchpq.nn._ivfpq_index import IVFPQIndex
-from torchpq.nn._loading import from_state_dict
-from torchpq.nn._pq_embedding import PQEmbedding
-from torchpq.nn._pq_index import PQIndex
-from torchpq.nn._product_quantizer import ProductQuantizer
-from torchpq.nn._shortlist_linear import ShortlistLinear
+from torchpq.nn._indexes.kinds.hamming import HammingIndex
+from torchpq.nn._indexes.kinds.pq import IVFPQIndex, PQIndex
+from torchpq.nn._layers.pq_embedding import PQEmbedding
+from torchpq.nn._layers.product_quantizer import ProductQuantizer
+from torchpq.nn._layers.shortlist_linear import ShortlistLinear
+from torchpq.nn._state.loading import from_state_dict
 
 __all__ = [
     "HammingIndex",

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchpq._inputs import Array, as_array, check_width, checked_weights, chunks, finite_floats
+from torchpq._arguments import Array, as_array, check_width, checked_weights
+from torchpq._inputs import chunks, finite_floats
 from torchpq._kmeans import Lloyd, looked_up, seeded
 from torchpq._progress import tracked
 from torchpq.nn._geometry import rotated, unit
@@ -16,6 +17,21 @@ ROWS_PER_CENTROID = 256
 COARSE_ITERATIONS = 20
 CODEBOOK_ITERATIONS = 25
 ROTATION_ITERATIONS = 12
+
+
+def codebook_shape(name: str, dim: int, m: int, bits: int) -> tuple[int, int, int]:
+    """``[M, K, dsub]`` for vectors whose width is the argument called ``name``."""
+    if dim % m != 0:
+        first = min(m, dim)
+        nearby = (count for step in range(first) for count in (first + step, first - step))
+        nearest = next(count for count in nearby if dim % count == 0)
+        raise ValueError(f"m must divide {name}={dim}, got {m}; the nearest valid m is {nearest}")
+    return m, 2**bits, dim // m
+
+
+def identity(dim: int) -> Tensor:
+    """Not ``torch.eye``, which on the meta device spends seconds on imports."""
+    return torch.zeros(dim, dim, dtype=torch.float32).fill_diagonal_(1)
 
 
 def training_rows(x: Any, dim: int, needed: int, purpose: str) -> Array:

@@ -5,12 +5,16 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from torchpq._inputs import checked_int, chunks, finite_floats
-from torchpq.nn._fitting import learn_quantizer
-from torchpq.nn._gradients import decoded
-from torchpq.nn._module import Module, check_plain_layer, checked_codebook_shape
+from torchpq._arguments import checked_int
+from torchpq._inputs import chunks, finite_floats
+from torchpq.nn._fitting import codebook_shape, learn_quantizer
+from torchpq.nn._geometry import decoded
+from torchpq.nn._layers.replacing import check_plain_layer
+from torchpq.nn._state.module import Module, public
+from torchpq.nn._state.settings import Bits, Row, Size
 
 
+@public
 class PQEmbedding(Module):
     """Stands in for ``nn.Embedding``, with fixed codes and a trainable ``codebook``.
 
@@ -20,26 +24,27 @@ class PQEmbedding(Module):
 
     __jit_unused_properties__ = ["weight"]  # noqa: RUF012
     if TYPE_CHECKING:
+        num_embeddings: int
+        m: int
+        bits: int
+        padding_idx: int | None
         codes: Tensor
         padding: Tensor | None
 
     def __init__(
         self,
-        num_embeddings: int,
-        embedding_dim: int,
-        m: int,
-        bits: int = 8,
+        num_embeddings: Size,
+        embedding_dim: Size,
+        m: Size,
+        bits: Bits = 8,
         *,
-        padding_idx: int | None = None,
+        padding_idx: Row = None,
     ) -> None:
-        super().__init__()
-        shape = checked_codebook_shape("embedding_dim", embedding_dim, m, bits)
         rows = checked_int("num_embeddings", num_embeddings, 1)
-        self.num_embeddings, self.embedding_dim = rows, int(embedding_dim)
-        self.m, self.bits = int(m), int(bits)
         if padding_idx is not None:
             padding_idx = checked_int("padding_idx", padding_idx, -rows, rows - 1) % rows
-        self.padding_idx = padding_idx
+        super().__init__(locals())
+        shape = codebook_shape("embedding_dim", int(embedding_dim), self.m, self.bits)
         self.codebook = nn.Parameter(torch.zeros(shape))
         codes = torch.zeros(rows, (self.m * self.bits + 7) // 8, dtype=torch.uint8)
         self.register_buffer("codes", codes)

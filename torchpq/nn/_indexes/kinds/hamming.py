@@ -1,26 +1,21 @@
 """A flat index of binary codes."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
-from torchpq._inputs import (
-    as_array,
-    as_floats,
-    check_width,
-    checked_int,
-    chunks,
-    dtype_of,
-    finite_floats,
-)
+from torchpq._arguments import Array, as_array, as_floats, check_width, dtype_of
+from torchpq._inputs import chunks, finite_floats
 from torchpq._kmeans import seeded
 from torchpq.nn._fitting import random_rotation, training_rows
-from torchpq.nn._geometry import rotated
-from torchpq.nn._index import Index
+from torchpq.nn._indexes.vector_index import VectorIndex
+from torchpq.nn._state.module import public
+from torchpq.nn._state.settings import Refine, Results, Size, integer
 
 
-class HammingIndex(Index):
+@public
+class HammingIndex(VectorIndex):
     """Stores sign bits and ranks by the number of bits that differ, as int32.
 
     Float vectors ``[..., dim]`` are hashed. uint8 codes ``[..., ceil(hash_bits / 8)]``, such as
@@ -34,24 +29,27 @@ class HammingIndex(Index):
             are then float32 inner products, descending.
     """
 
-    if TYPE_CHECKING:
-        center: Tensor
-        rotation: Tensor | None
+    hash_bits: int
 
     def __init__(
-        self, dim: int, *, hash_bits: int | None = None, k: int = 10, refine: int = 0
+        self,
+        dim: Size,
+        *,
+        hash_bits: Annotated[int | None, integer(1)] = None,
+        k: Results = 10,
+        refine: Refine = 0,
     ) -> None:
-        dim = checked_int("dim", dim, 1)
-        hash_bits = dim if hash_bits is None else checked_int("hash_bits", hash_bits, 1)
-        super().__init__(dim, 1, (hash_bits + 7) // 8, "ip", k, refine)
-        self.hash_bits = hash_bits
-        self.register_buffer("center", torch.zeros(dim, dtype=torch.float32))
-        self.register_buffer("rotation", self._rotation_for(0))
+        hash_bits = dim if hash_bits is None else hash_bits
+        super().__init__(locals(), needs_fit=False)
+        self.center = torch.zeros(self.dim, dtype=torch.float32)
+        self.rotation = self._rotation_for(0)
+        self._code_bytes = (self.hash_bits + 7) // 8
+        self._storage.declare("codes", torch.uint8, self._code_bytes)
 
     def _rotation_for(self, seed: int) -> Tensor | None:
         if self.hash_bits == self.dim:
             return None
-        return random_rotation(self.hash_bits, self.dim, seeded(seed), self.center.device)
+        return random_rotation(self.hash_bits, self.dim, seeded(seed), self._device())
 
     @torch.no_grad()
     def fit(self, x: Any, *, seed: int = 0, progress: bool | None = None) -> "HammingIndex":
@@ -61,11 +59,11 @@ class HammingIndex(Index):
         """
         self._check_empty()
         x = as_array("x", x)
-        if dtype_of(x) in (torch.uint8, torch.int8) and x.shape[-1:] == self._codes.shape[1:]:
+        if dtype_of(x) in (torch.uint8, torch.int8) and x.shape[-1:] == (self._code_bytes,):
             self._check_input("x", list(x.shape), dtype_of(x))
             return self
         rows = training_rows(x, self.dim, 1, "for a mean")
-        total = torch.zeros_like(self.center, dtype=torch.float64)
+        total = torch.zeros(self.dim, dtype=torch.float64, device=self._device())
         for start, chunk in chunks(rows, total.device, "reading", progress):
             total += finite_floats(chunk, start).sum(0, dtype=torch.float64)
         self._set_fit(center=total / len(rows), rotation=self._rotation_for(seed))
@@ -82,23 +80,22 @@ class HammingIndex(Index):
         elif self.refine > 0:
             raise TypeError(f"{name} must be float vectors, which refine re-ranks by, got uint8")
         else:
-            check_width(f"{name}, being uint8 codes and not floats,", shape, self._codes.size(1))
+            check_width(f"{name}, being uint8 codes and not floats,", shape, self._code_bytes)
 
-    def _hashed(self, x: Tensor) -> Tensor:
-        if x.dtype == torch.uint8:
-            return x
-        return torch.ops.torchpq.lsh_encode(rotated(x.detach() - self.center, self.rotation))
+    def _prepared(self, name: str, x: Tensor) -> Tensor:
+        return x if x.dtype == torch.uint8 else as_floats(name, x)
 
-    def _prepared(self, queries: Tensor) -> Tensor:
-        return queries if queries.dtype == torch.uint8 else as_floats("queries", queries)
-
-    def _encode(self, x: Tensor, first_row: int) -> tuple[Tensor, Tensor, Tensor]:
-        if x.dtype != torch.uint8:
-            x = finite_floats(x, first_row)
-        lists = x.new_zeros([x.size(0)], dtype=torch.int32)
-        return lists, self._hashed(x), self._to_refine_by(x, first_row)
+    def _encode(self, x: Tensor) -> dict[str, Tensor]:
+        return {"codes": x if x.dtype == torch.uint8 else torch.ops.torchpq.lsh_encode(x.detach())}
 
     def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        codes, mask = self._filled(mask)
-        scores, rows = torch.ops.torchpq.hamming_topk(self._hashed(queries), codes, k, True, mask)
-        return scores, rows, self._ids.take(rows)
+        codes, mask = self._storage.flat("codes", mask)
+        hashed = self._encode(queries)["codes"]
+        scores, rows = torch.ops.torchpq.hamming_topk(hashed, codes, k, True, mask)
+        return scores, rows, self._storage.ids_of(rows)
+
+    @torch.jit.export
+    def reconstruct(self, ids: Array) -> Tensor:
+        """The binary codes of ``ids``; zeros for id -1. An absent id raises."""
+        rows = self._present_rows(ids)
+        return self._storage.column("codes")[rows].masked_fill((rows < 0).unsqueeze(-1), 0)

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchpq._inputs import chunk_rows
-from torchpq.nn._geometry import pair_scores
-from torchpq.nn._lists import is_among
+from torchpq.nn._geometry import row_scores
+from torchpq.nn._indexes.ids import is_among
 
 
 def _taken(
@@ -26,28 +25,6 @@ def without(
     is_barred = is_among(ids, exclude.expand(list(ids.shape[:-1]) + [-1]))  # noqa: RUF005
     order = is_barred.to(torch.uint8).argsort(dim=-1, stable=True)[..., :k]
     return _taken(scores, rows, order, is_barred, metric)
-
-
-def _gathered_scores(queries: Tensor, vectors: Tensor, rows: Tensor, metric: str) -> Tensor:
-    gathered = torch.nn.functional.embedding(rows, vectors)
-    if metric == "linear":  # in the precision that nn.Linear would use
-        return (queries.unsqueeze(-2) @ gathered.mT).squeeze(-2)
-    return pair_scores(queries, gathered, metric)
-
-
-def row_scores(queries: Tensor, vectors: Tensor, rows: Tensor, metric: str) -> Tensor:
-    """Each query against its own ``rows`` of ``vectors``, in pieces that bound the memory."""
-    # A recorded graph must not depend on the batch size.
-    is_recorded = torch.jit.is_tracing() or torch.compiler.is_compiling()
-    if is_recorded or rows.numel() <= chunk_rows(vectors.size(1), rows.device):
-        return _gathered_scores(queries, vectors, rows, metric)
-    flat_queries, flat_rows = queries.reshape(-1, queries.size(-1)), rows.reshape(-1, rows.size(-1))
-    step = chunk_rows(rows.size(-1) * vectors.size(1), rows.device)
-    parts = [
-        _gathered_scores(flat_queries[at : at + step], vectors, flat_rows[at : at + step], metric)
-        for at in range(0, flat_rows.size(0), step)
-    ]
-    return torch.cat(parts).view(rows.shape)
 
 
 def best_first(scores: Tensor, rows: Tensor, k: int, metric: str) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from torchpq._inputs import check_device, check_width, checked_int, chunk_rows
+from torchpq._arguments import check_device, check_width
+from torchpq._inputs import chunk_rows
 from torchpq._kmeans import seeded
 from torchpq.nn._fitting import random_rotation
-from torchpq.nn._module import Module, check_plain_layer
-from torchpq.nn._ranking import row_scores
+from torchpq.nn._geometry import row_scores
+from torchpq.nn._layers.replacing import check_plain_layer
+from torchpq.nn._state.module import Module, public
+from torchpq.nn._state.settings import Flag, Results, Size
 
 # Hidden states are huge along directions in which all rows of the weight agree. Those decide no
 # ranking, yet would decide every sign. So each principal direction of the rows is scaled up in the
@@ -20,6 +23,7 @@ _WHITENING = 0.375
 _BIAS_RANGE = 30.0
 
 
+@public
 class ShortlistLinear(Module):
     """Stands in for an output ``nn.Linear``: exact logits for ``k`` rows and ``-inf`` elsewhere.
 
@@ -28,6 +32,10 @@ class ShortlistLinear(Module):
     """
 
     if TYPE_CHECKING:
+        in_features: int
+        out_features: int
+        hash_bits: int
+        k: int
         weight: Tensor
         bias: Tensor | None
         codes: Tensor
@@ -36,18 +44,14 @@ class ShortlistLinear(Module):
 
     def __init__(
         self,
-        in_features: int,
-        out_features: int,
-        has_bias: bool = True,
+        in_features: Size,
+        out_features: Size,
+        has_bias: Flag = True,
         *,
-        hash_bits: int = 1024,
-        k: int = 100,
+        hash_bits: Size = 1024,
+        k: Results = 100,
     ) -> None:
-        super().__init__()
-        self.in_features = checked_int("in_features", in_features, 1)
-        self.out_features = checked_int("out_features", out_features, 1)
-        self.has_bias, self.k = bool(has_bias), k
-        self.hash_bits = checked_int("hash_bits", hash_bits, 1)
+        super().__init__(locals())
         self.weight = nn.Parameter(torch.zeros(out_features, in_features))
         self.register_parameter(
             "bias", nn.Parameter(torch.zeros(out_features)) if has_bias else None
@@ -83,7 +87,7 @@ class ShortlistLinear(Module):
     def rehash(self, *, seed: int = 0) -> "ShortlistLinear":
         """Hashes the rows again. Call it once training has changed the weights."""
         device = self.weight.device
-        with self._transaction(), torch.autocast(device.type, enabled=False):
+        with self._editing(), torch.autocast(device.type, enabled=False):
             bias = self.weight.new_zeros(self.out_features) if self.bias is None else self.bias
             bias = bias.clamp_min(bias.max() - _BIAS_RANGE)
             step = chunk_rows(max(self.in_features, self.hash_bits), device)

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torchpq._kmeans import looked_up
-from torchpq.nn._geometry import differentiable_unit, pair_scores, rotated
-from torchpq.nn._lists import lists_of
+from torchpq.nn._geometry import decoded, differentiable_unit, pair_scores, rotated
+from torchpq.nn._indexes.storage.spans import lists_of
 
 
 def is_tracked(tensors: list[Tensor]) -> bool:
@@ -24,11 +23,6 @@ def is_tracked(tensors: list[Tensor]) -> bool:
         if tensor.requires_grad:
             return torch.is_grad_enabled()
     return False
-
-
-def decoded(codes: Tensor, codebook: Tensor, bits: int) -> Tensor:
-    """``pq_decode``, differentiable in the codebook."""
-    return looked_up(codebook, torch.ops.torchpq.unpack_codes(codes, codebook.size(0), bits))
 
 
 def attached(

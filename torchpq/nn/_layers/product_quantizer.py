@@ -5,14 +5,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from torchpq._inputs import as_floats, as_tensor, check_device, check_width
+from torchpq._arguments import as_floats, as_tensor, check_device, check_width
 from torchpq._kmeans import looked_up
 from torchpq.nn import _fitting
-from torchpq.nn._geometry import rotated, unrotated
-from torchpq.nn._gradients import decoded
-from torchpq.nn._module import Module, checked_codebook_shape
+from torchpq.nn._geometry import decoded, rotated, unrotated
+from torchpq.nn._state.module import Module, public
+from torchpq.nn._state.settings import Bits, Flag, Size, Weight
 
 
+@public
 class ProductQuantizer(Module):
     """Replaces each of ``m`` sub-vectors by the nearest of its ``2**bits`` trainable codewords.
 
@@ -25,16 +26,20 @@ class ProductQuantizer(Module):
     """
 
     if TYPE_CHECKING:
+        dim: int
+        m: int
+        bits: int
+        rotate: bool
+        commitment: float
         rotation: Tensor | None
 
     def __init__(
-        self, dim: int, m: int, bits: int = 8, *, rotate: bool = False, commitment: float = 0.25
+        self, dim: Size, m: Size, bits: Bits = 8, *, rotate: Flag = False, commitment: Weight = 0.25
     ) -> None:
-        super().__init__()
-        self.codebook = nn.Parameter(torch.zeros(checked_codebook_shape("dim", dim, m, bits)))
-        self.dim, self.m, self.bits = int(dim), int(m), int(bits)
-        self.rotate, self.commitment = bool(rotate), commitment
-        self.register_buffer("rotation", torch.eye(dim, dtype=torch.float32) if rotate else None)
+        super().__init__(locals())
+        shape = _fitting.codebook_shape("dim", self.dim, self.m, self.bits)
+        self.codebook = nn.Parameter(torch.zeros(shape))
+        self.register_buffer("rotation", _fitting.identity(self.dim) if rotate else None)
 
     @torch.no_grad()
     def fit(

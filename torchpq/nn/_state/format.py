@@ -6,52 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-VERSION = 1
+from torchpq.nn._state.settings import Setting
 
-# How each constructor argument is stored. Text is UTF-8 bytes, and None is -1.
-SETTINGS = {
-    "bits": torch.int64,
-    "commitment": torch.float64,
-    "dim": torch.int64,
-    "embedding_dim": torch.int64,
-    "fitted": torch.bool,
-    "has_bias": torch.bool,
-    "hash_bits": torch.int64,
-    "in_features": torch.int64,
-    "k": torch.int64,
-    "m": torch.int64,
-    "metric": torch.uint8,
-    "nlist": torch.int64,
-    "nprobe": torch.int64,
-    "num_embeddings": torch.int64,
-    "out_features": torch.int64,
-    "padding_idx": torch.int64,
-    "refine": torch.int64,
-    "rotate": torch.bool,
-}
+VERSION = 1
 
 
 class StateError(RuntimeError):
     """Why a state cannot be loaded."""
 
 
-def scalar(value: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+def check_version(version: int) -> None:
+    if version > VERSION:
+        raise StateError(
+            f"its format_version is {version}, newer than the {VERSION} that this torchpq reads; "
+            "upgrade torchpq"
+        )
+
+
+def stored(value: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+    value = list(value.encode()) if isinstance(value, str) else -1 if value is None else value
     return torch.tensor(value, dtype=dtype, device="cpu")
-
-
-def _stored(value: Any, dtype: torch.dtype) -> Tensor:
-    if isinstance(value, str):
-        return scalar(list(value.encode()), dtype)
-    return scalar(-1 if value is None else value, dtype)
-
-
-def header(kind: str, settings: dict[str, Any], fitted: bool) -> dict[str, Tensor]:
-    return {
-        "format_version": scalar(VERSION),
-        "kind": _stored(kind, torch.uint8),
-        **{name: _stored(value, SETTINGS[name]) for name, value in settings.items()},
-        "fitted": scalar(fitted, torch.bool),
-    }
 
 
 class StateReader:
@@ -59,7 +33,6 @@ class StateReader:
 
     def __init__(self, state: Mapping[str, Any], prefix: str) -> None:
         self._state, self._prefix = state, prefix
-        self.names_read: set[str] = set()
 
     def tensor(self, name: str, dtype: torch.dtype | None, shape: Sequence[int | None]) -> Tensor:
         """``dtype=None`` takes any floating point, and ``None`` in ``shape`` any size."""
@@ -77,7 +50,6 @@ class StateReader:
                 f"{name} must be {dtype or 'floating point'} [{sizes}], "
                 f"got {value.dtype} {list(value.shape)}"
             )
-        self.names_read.add(name)
         return value
 
     def integer(self, name: str, lowest: int) -> int:
@@ -89,18 +61,15 @@ class StateReader:
     def text(self, name: str) -> str:
         return bytes(self.tensor(name, torch.uint8, [None]).tolist()).decode(errors="replace")
 
-    def setting(self, name: str) -> Any:
-        if SETTINGS[name] == torch.uint8:
-            return self.text(name)
-        value = self.tensor(name, SETTINGS[name], ()).item()
-        return None if name == "padding_idx" and value == -1 else value
+    def setting(self, name: str, setting: Setting) -> Any:
+        is_text = setting.dtype == torch.uint8
+        value = self.text(name) if is_text else self.tensor(name, setting.dtype, ()).item()
+        try:
+            return setting.checked(name, None if value == -1 and setting.default is None else value)
+        except (TypeError, ValueError) as error:
+            raise StateError(error) from None
 
     def kind(self) -> str:
         """The module's class name. The version goes first, as a newer one may alter anything."""
-        version = self.integer("format_version", 1)
-        if version > VERSION:
-            raise StateError(
-                f"its format_version is {version}, newer than the {VERSION} that this torchpq "
-                "reads; upgrade torchpq"
-            )
+        check_version(self.integer("format_version", 1))
         return self.text("kind")

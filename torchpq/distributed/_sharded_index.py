@@ -1,4 +1,4 @@
-"""One index over several processes, and indexes inside ``DistributedDataParallel``."""
+"""One index over several processes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,31 +8,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from torchpq._exchange import Message, exchange
-from torchpq._inputs import Array, as_array, as_ids, as_tensor, checked_int
+from torchpq._arguments import Array, as_array, as_ids, as_tensor, checked_int
 from torchpq._kmeans import seeded
-from torchpq.nn import HammingIndex, IVFPQIndex, PQIndex, _fitting
-from torchpq.nn._gradients import attached, decoded, is_tracked
-from torchpq.nn._index import Index
-from torchpq.nn._lists import lists_of
-from torchpq.nn._ranking import best_first, row_scores
-
-__all__ = ["ShardedIndex", "exclude_index_buffers"]
+from torchpq.distributed._exchange import Message, exchange
+from torchpq.nn import _fitting
+from torchpq.nn._indexes.gradients import is_tracked
+from torchpq.nn._indexes.shard import Shard
+from torchpq.nn._indexes.vector_index import VectorIndex
 
 
 def _of_the_shard(name: str) -> property:
     return property(
         lambda self: getattr(self.index, name), lambda self, value: setattr(self.index, name, value)
     )
-
-
-def _best(found: Message, count: int, metric: str) -> Message:
-    """The ``count`` best-scoring slots of tensors ``[..., slots]`` or ``[..., slots, D]``."""
-    scores, ids, order = best_first(found["scores"], found["ids"], count, metric)
-    return {
-        name: x.take_along_dim(order if x.dim() == ids.dim() else order[..., None], ids.dim() - 1)
-        for name, x in found.items()
-    } | {"scores": scores, "ids": ids}
 
 
 class ShardedIndex(nn.Module):
@@ -46,14 +34,14 @@ class ShardedIndex(nn.Module):
         index: This rank's shard, with the same settings on every rank. Its state dict is the shard.
     """
 
+    __module__ = "torchpq.distributed"  # where pickles look for it
+
     k = _of_the_shard("k")
     nprobe = _of_the_shard("nprobe")
 
-    def __init__(
-        self, index: PQIndex | IVFPQIndex | HammingIndex, group: "dist.ProcessGroup | None" = None
-    ) -> None:
+    def __init__(self, index: nn.Module, group: "dist.ProcessGroup | None" = None) -> None:
         super().__init__()
-        if not isinstance(index, Index):
+        if not isinstance(index, VectorIndex):
             raise TypeError(f"index must be a torchpq index, got {type(index).__name__}")
         self.index: Any = index
         self.group = group
@@ -65,14 +53,9 @@ class ShardedIndex(nn.Module):
 
     def fit(self, x: Any, *, seed: int = 0, progress: bool | None = None) -> "ShardedIndex":
         """Learns one quantizer, on the first rank, from a sample of all ranks' ``x [N, dim]``."""
-        index, rank = self.index, dist.get_rank(self.group)
-
-        def rows() -> Array:
-            index._check_empty()
-            return _fitting.training_rows(x, index.dim, 0, "")
-
+        index, shard, rank = self.index, Shard(self.index), dist.get_rank(self.group)
         self._check_settings()
-        counts = self._from_each_rank(lambda: len(rows()))
+        counts = self._from_each_rank(lambda: len(shard.training_rows(x)))
         wanted = _fitting.sample_rows(getattr(index, "nlist", 0), 2 ** getattr(index, "bits", 8))
 
         def send_sample() -> list[Message]:
@@ -80,7 +63,9 @@ class ShardedIndex(nn.Module):
             messages: list[Message] = [{} for _ in counts]
             if share > 0:
                 chosen = _fitting.choose(counts[rank], share, seeded(seed))
-                messages[0]["x"] = _fitting.read_sample(rows(), chosen, self._device, progress)
+                messages[0]["x"] = _fitting.read_sample(
+                    shard.training_rows(x), chosen, self._device, progress
+                )
             return messages
 
         samples = [message["x"] for message in self._exchange(send_sample) if message]
@@ -89,9 +74,10 @@ class ShardedIndex(nn.Module):
             if rank > 0:
                 return {}
             sample = torch.cat([torch.empty(0, index.dim, device=self._device), *samples])
-            return index.fit(sample, seed=seed, progress=progress)._learned()
+            index.fit(sample, seed=seed, progress=progress)
+            return shard.learned()
 
-        index._set_fit(**self._exchange(learn)[0])
+        shard.set_fit(**self._exchange(learn)[0])
         return self
 
     def add(self, x: Array, ids: Array | None = None, replace: bool = False) -> Tensor:
@@ -99,27 +85,27 @@ class ShardedIndex(nn.Module):
 
         Automatic ids are handed out in rank order. ``replace`` also reaches other ranks' vectors.
         """
-        index, rank = self.index, dist.get_rank(self.group)
+        index, shard, rank = self.index, Shard(self.index), dist.get_rank(self.group)
 
         def announce() -> Message:
             count = math.prod(as_array("x", x).shape[:-1])
             own = {} if ids is None else {"ids": as_ids("ids", ids, self._device).flatten()}
-            return own | {"sizes": torch.tensor([count, index._largest_id])}
+            return own | {"sizes": torch.tensor([count, shard.largest_id])}
 
         calls = self._exchange(announce)
         counts, largest_ids = torch.stack([call["sizes"] for call in calls]).T.tolist()
-        given = torch.cat([index._ids[:0], *(call["ids"] for call in calls if "ids" in call)])
+        given = torch.cat([call.get("ids", call["sizes"][:0]) for call in calls])
         before = sum(counts[other] for other in range(rank) if "ids" not in calls[other])
         first = max(largest_ids + ([int(given.max())] if len(given) else [])) + 1 + before
         stored: list[Tensor] = []
 
         def store() -> Message:
             # Every rank's ids are held against this shard, which gives up those that they replace.
-            index._delete(index._claim(given, [len(given)], replace)[1])
+            shard.give_up(given, replace)
             stored.append(index.add(x, first + torch.arange(counts[rank]) if ids is None else ids))
             return {}
 
-        with index._editing():
+        with shard.editing():
             self._exchange(store)
         return stored[0]
 
@@ -127,7 +113,7 @@ class ShardedIndex(nn.Module):
         """Removes the ids that any rank names, and returns how many vectors went in all."""
         calls = self._exchange(lambda: {"ids": as_ids("ids", ids, self._device).flatten()})
         named = torch.cat([call["ids"] for call in calls])
-        with self.index._editing():
+        with Shard(self.index).editing():
             return sum(self._from_each_rank(lambda: self.index.remove(named)))
 
     def reset(self) -> None:
@@ -140,7 +126,7 @@ class ShardedIndex(nn.Module):
         calls = self._exchange(lambda: {"ids": as_ids("ids", ids, self._device)})
 
         def reply(asked: Tensor) -> Message:
-            held = index._rows_of(asked) >= 0
+            held = Shard(index).holds(asked)
             return {"held": held, "vectors": index.reconstruct(asked.masked_fill(~held, -1))}
 
         replies = self._exchange(lambda: [reply(call["ids"]) for call in calls])
@@ -153,7 +139,8 @@ class ShardedIndex(nn.Module):
             return {}
 
         self._exchange(check)
-        return torch.stack([r["vectors"] for r in replies]).sum(0)
+        vectors = torch.stack([r["vectors"] for r in replies])
+        return vectors.sum(0, dtype=vectors.dtype)
 
     def forward(
         self,
@@ -163,57 +150,26 @@ class ShardedIndex(nn.Module):
         exclude: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """What one index of all the vectors gives for this rank's queries, up to ties."""
-        index = self.index
-        count = index.k if k is None else k
-        is_float = index.refine > 0 or not isinstance(index, HammingIndex)
-        sources = [queries] if index.refine > 0 else [queries, *index.parameters()]
-        needs_gradient = is_float and is_tracked([x for x in sources if isinstance(x, Tensor)])
+        shard, count = Shard(self.index), self.index.k if k is None else k
+        sources = [queries] if self.index.refine > 0 else [queries, *self.index.parameters()]
+        for_gradient = is_tracked([x for x in sources if isinstance(x, Tensor)])
 
         def ask() -> Message:
             given = {"queries": queries, "allow": allow, "exclude": exclude}
             tensors = {name: as_tensor(name, x) for name, x in given.items() if x is not None}
-            return tensors | {"options": torch.tensor([checked_int("k", count, 0), needs_gradient])}
+            return tensors | {"options": torch.tensor([checked_int("k", count, 0), for_gradient])}
+
+        def answer(call: Message) -> Message:
+            wanted, is_tracked = call.pop("options").tolist()
+            return shard.answer(wanted, is_tracked, **call)
 
         calls = self._exchange(ask)
-        replies = self._exchange(lambda: [self._answer(call) for call in calls])
-        slots = replies[0]["ids"].dim() - 1
-        found = {name: torch.cat([reply[name] for reply in replies], slots) for name in replies[0]}
-        best = _best(found, count * max(1, index.refine), index._metric)
-        if index.refine > 0:
-            best = _best(best | {"scores": best["refined"]}, count, index._metric)
-        scores = self._with_gradient(queries, best) if needs_gradient else best["scores"]
-        return scores, best["ids"]
-
-    @torch.no_grad()
-    def _answer(self, call: Message) -> Message:
-        """This shard's candidates, and what the asking rank needs to differentiate them."""
-        index, (k, needs_gradient) = self.index, call["options"].tolist()
-        filters = call.get("allow"), call.get("exclude")
-        index._check_search(call["queries"], k, self._device)
-        prepared, scores, rows, ids = index._candidates(call["queries"], k, *filters)
-        reply = {"scores": scores, "ids": ids}
-        if index.refine > 0:
-            reply["refined"] = row_scores(
-                prepared, index._vectors, rows.clamp_min(0), index._metric
-            )
-        if needs_gradient:
-            reply["stored"] = (index._vectors if index.refine > 0 else index._codes)[rows]
-            if isinstance(index, IVFPQIndex):
-                reply["lists"] = lists_of(rows, index._list_starts, index._list_ends)
-        return reply
-
-    def _with_gradient(self, queries: Tensor, best: Message) -> Tensor:
-        index = self.index
-        found = best["scores"], best["ids"], as_tensor("queries", queries).to(self._device)
-        if index.refine > 0:
-            return attached(*found, best["stored"], index._metric, None, None)
-        vectors = decoded(best["stored"], index.codebook, index.bits)
-        centroids = index.centroids[best["lists"]] if "lists" in best else None
-        return attached(*found, vectors, index._metric, index.rotation, centroids)
+        answers = self._exchange(lambda: [answer(call) for call in calls])
+        return shard.merge(answers, as_tensor("queries", queries).to(shard.device), count)
 
     def _check_settings(self) -> None:
         settings: list = [None] * dist.get_world_size(self.group)
-        dist.all_gather_object(settings, self.index._settings(), self.group)
+        dist.all_gather_object(settings, Shard(self.index).settings, self.group)
         for rank, theirs in enumerate(settings):
             if theirs != settings[0]:
                 raise ValueError(
@@ -223,26 +179,10 @@ class ShardedIndex(nn.Module):
 
     @property
     def _device(self) -> torch.device:
-        return self.index._ids.device
+        return Shard(self.index).device
 
     def _exchange(self, write: Callable[[], Message | Sequence[Message]]) -> list[Message]:
         return exchange(write, self._device, self.group)
 
     def _from_each_rank(self, count: Callable[[], int]) -> list[int]:
         return [int(m["count"]) for m in self._exchange(lambda: {"count": torch.tensor(count())})]
-
-
-def exclude_index_buffers(model: nn.Module) -> None:
-    """Keeps ``DistributedDataParallel`` from overwriting each rank's indexes with rank 0's.
-
-    Call it on the module that will be wrapped. A codebook that requires grad is still synchronised,
-    so all ranks must share its fit, as those of a :class:`ShardedIndex` do.
-    """
-    names = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Index):
-            tensors = (*module.named_buffers(prefix), *module.named_parameters(prefix))
-            names.update(name for name, tensor in tensors if not tensor.requires_grad)
-    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
-        model, sorted(names)
-    )

@@ -6,19 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpq.nn._format import StateError, StateReader
-from torchpq.nn._hamming_index import HammingIndex
-from torchpq.nn._ivfpq_index import IVFPQIndex
-from torchpq.nn._module import Module
-from torchpq.nn._pq_embedding import PQEmbedding
-from torchpq.nn._pq_index import PQIndex
-from torchpq.nn._product_quantizer import ProductQuantizer
-from torchpq.nn._shortlist_linear import ShortlistLinear
-
-_KINDS: dict[str, type[Module]] = {
-    kind.__name__: kind
-    for kind in (HammingIndex, IVFPQIndex, PQEmbedding, PQIndex, ProductQuantizer, ShortlistLinear)
-}
+from torchpq.nn._state.format import StateError, StateReader
+from torchpq.nn._state.module import KINDS
 
 
 def _where_to_look(state: Mapping[Any, Any]) -> str:
@@ -46,12 +35,12 @@ def from_state_dict(state: Mapping[str, Tensor], prefix: str = "") -> torch.nn.M
         missing = f"this is no torchpq state: {prefix}format_version is missing"
         raise StateError(missing + _where_to_look(state))
     reader = StateReader(state, prefix)
-    if (name := reader.kind()) not in _KINDS:
+    if (name := reader.kind()) not in KINDS:
         raise StateError(f"this torchpq has no module of the state's kind, {name!r}")
     # Nothing is allocated until the settings have been checked against the tensors.
     with torch.device("meta"):
-        kind = _KINDS[name]
-        module = kind(**{setting: reader.setting(setting) for setting in kind._setting_names()})
+        kind = KINDS[name]
+        module = kind(**{key: reader.setting(key, how) for key, how in kind._SETTINGS.items()})
     own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
     for key in module._learned():
         if isinstance(own.get(key), Tensor):  # anything else is refused by name below

@@ -1,0 +1,110 @@
+"""Turns what users bring, tensors or NumPy arrays on any device, into what the ops take."""
+
+import operator
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# TorchScript reads annotations and knows only tensors.
+if TYPE_CHECKING:
+    Array = Tensor | np.ndarray
+else:
+    Array = Tensor
+
+
+def checked_int(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    # refine=True would pass for 1, which stores the vectors and finds nothing more.
+    if number is None or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if number < lowest or (highest is not None and number > highest):
+        bounds = f"at least {lowest}" if highest is None else f"{lowest} to {highest}"
+        raise ValueError(f"{name} must be {bounds}, got {number}")
+    return number
+
+
+def as_array(name: str, values: Any) -> Array:
+    """A tensor or a NumPy array of real numbers. Nothing is read from a memory map."""
+    if isinstance(values, Tensor):
+        return values
+    wanted = f"{name} must be a tensor or a NumPy array of real numbers"
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{wanted}, got a {type(values).__name__} that makes no array; join batches with "
+            "torch.cat, and pad rows of ids to one length with -1"
+        ) from error
+    if array.dtype.kind not in "biuf":
+        is_unread = array.ndim == 0 and array.dtype == object and isinstance(values, Iterable)
+        got = "; gather its items first, as with list()" if is_unread else f" of {array.dtype}"
+        raise TypeError(f"{wanted}, got {type(values).__name__}{got}")
+    return array
+
+
+def as_tensor(name: str, values: Any) -> Tensor:
+    array = as_array(name, values)
+    if isinstance(array, Tensor):
+        return array
+    # torch takes no read-only memory, negative stride or foreign byte order.
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def dtype_of(x: Array) -> torch.dtype:
+    return x.dtype if isinstance(x, Tensor) else as_tensor("x", np.empty(0, x.dtype)).dtype
+
+
+def as_floats(name: str, x: Tensor) -> Tensor:
+    """``x`` in a dtype that the ops take."""
+    if x.dtype == torch.float32 or x.dtype == torch.float16 or x.dtype == torch.bfloat16:
+        return x
+    if x.is_complex():
+        raise TypeError(f"{name} must be real, got a complex tensor")
+    return x.float()
+
+
+def as_ids(name: str, ids: Array, device: torch.device) -> Tensor:
+    if not torch.jit.is_scripting():
+        ids = as_tensor(name, ids)
+    assert isinstance(ids, Tensor)
+    if ids.dtype == torch.bool:
+        raise TypeError(f"{name} must hold int64 ids, not a bool mask; pass ids[mask]")
+    # An empty Python list arrives as floats.
+    if (ids.is_floating_point() or ids.is_complex()) and ids.numel() > 0:
+        raise TypeError(f"{name} must hold int64 ids, got floating-point numbers")
+    return ids.to(device, torch.int64)
+
+
+def check_width(name: str, shape: list[int], width: int) -> None:
+    if len(shape) == 0 or shape[-1] != width:
+        hint = ""
+        if len(shape) == 2 and shape[0] == width:
+            hint = "; it looks transposed, so pass its .T"
+        raise ValueError(f"{name} must have shape [..., {width}], got {list(shape)}{hint}")
+
+
+def check_device(name: str, x: Tensor, device: torch.device) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor; convert it with torch.as_tensor")
+    if x.device != device:
+        raise ValueError(
+            f"{name} must be on {device} like the module, got {x.device}; move one with .to()"
+        )
+
+
+def checked_weights(weights: Any, shapes: list[tuple[int, ...]], device: torch.device) -> Tensor:
+    """Float32 weights of one of ``shapes``, scaled so that the largest is 1."""
+    given = as_tensor("weights", weights).detach()
+    if tuple(given.shape) not in shapes:
+        expected = " or ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
+        raise ValueError(f"weights must have shape {expected}, got {list(given.shape)}")
+    given = given.to(device, torch.float64)
+    if not bool((given.isfinite() & (given >= 0)).all() & (given > 0).any()):
+        raise ValueError("weights must be finite, at least 0, and not all 0")
+    return (given / given.max()).float()

@@ -1,0 +1,61 @@
+"""Registers what the op library cannot through the stable ABI, from an op's layouts."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from torchpq import _library  # noqa: F401  (defines the ops)
+from torchpq._ops.layouts import FakeCall, Layout
+
+Twin = TypeVar("Twin", bound=Callable[..., Any])
+_rules = torch.library.Library("torchpq", "FRAGMENT")
+
+
+def declare(name: str, *outputs: str, **inputs: str) -> Callable[[Twin], Twin]:
+    """Gives an op its fake kernel and vmap rule. A public op's declaration decorates its twin."""
+    op = getattr(torch.ops.torchpq, name).default
+    names = [argument.name for argument in op._schema.arguments]
+    layouts = {key: Layout(text) for key, text in inputs.items()}
+
+    # The dispatcher passes arguments by position and leaves out trailing defaults.
+    def fake_kernel(*args: Any) -> Tensor | tuple[Tensor, ...]:
+        arguments = dict(zip(names, args, strict=False))
+        call = FakeCall(name, arguments)
+        for key, layout in layouts.items():
+            if arguments.get(key) is not None:
+                call.take(key, arguments[key], layout)
+        results = tuple(call.output(Layout(text)) for text in outputs)
+        return results if len(results) > 1 else results[0]
+
+    def vmap_rule(info: Any, in_dims: tuple, *args: Any) -> tuple[Any, Any]:
+        """A mapped dimension joins the leading ones, if every mapped argument takes those."""
+        mapped, spare = list(args), {}
+        for at, (key, arg, dim) in enumerate(zip(names, args, in_dims, strict=False)):
+            if key in layouts and layouts[key].leading:
+                mapped[at] = (
+                    arg.expand(info.batch_size, *arg.shape) if dim is None else arg.movedim(dim, 0)
+                )
+                spare[at] = mapped[at].dim() - len(layouts[key].sizes)
+        # An item too small for the op must raise, not borrow the mapped dimension.
+        if min(spare.values(), default=0) < 1 or any(
+            dim is not None and at not in spare for at, dim in enumerate(in_dims)
+        ):
+            pairs = list(zip(args, in_dims, strict=True))
+            results = [
+                op(*(arg if dim is None else arg.select(dim, item) for arg, dim in pairs))
+                for item in range(info.batch_size)
+            ]
+            return tree_map(lambda *items: torch.stack(items), *results), 0
+        # Broadcasting aligns on the right, so shorter arguments are padded behind the mapped one.
+        for at, dims in spare.items():
+            mapped[at] = mapped[at][(slice(None), *[None] * (max(spare.values()) - dims))]
+        return op(*mapped), 0
+
+    torch.library.register_fake(op, fake_kernel, lib=_rules)
+    torch.library.register_vmap(op, vmap_rule, lib=_rules)
+    # Without this, outputs get a grad_fn that warns in backward.
+    _rules.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return lambda twin: twin

@@ -1,0 +1,95 @@
+"""Layouts such as ``"float [..., M * dsub]"``, by which a fake kernel checks and makes tensors.
+
+A layout is a dtype and sizes. A size has the value that it had where it first came, or follows from
+others. ``...`` stands for leading dimensions that are the same everywhere, and ``*`` for ones that
+broadcast. An output of "float" has the dtype of the first such input, and "real" at least float32.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_FLOATS = torch.float32, torch.float16, torch.bfloat16
+_DTYPES = {
+    "float": _FLOATS,
+    "real": (*_FLOATS, torch.float64),
+    "integer": (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
+}
+_DERIVED: dict[str, Callable[[dict[str, Any]], Any]] = {
+    "M * dsub": lambda sizes: sizes["M"] * sizes["dsub"],
+    "W / M": lambda sizes: sizes["W"] // sizes["M"],
+    "ceil(M * bits / 8)": lambda sizes: (sizes["M"] * sizes["bits"] + 7) // 8,
+    "ceil(W / 8)": lambda sizes: (sizes["W"] + 7) // 8,
+}
+_NOT_EMPTY = "B", "C", "D", "M", "dsub"
+_RANGES = {"k": (0, None), "nprobe": (0, None), "m": (1, 2**31 - 1), "bits": (1, 16)}
+
+
+class Layout:
+    def __init__(self, text: str) -> None:
+        self.text, (self.dtype, _, shape) = text, text.partition(" ")
+        self.sizes = shape[1:-1].split(", ")
+        self.leading = self.sizes.pop(0) if self.sizes[0] in ("...", "*") else None
+        self.dtypes = _DTYPES.get(self.dtype) or (getattr(torch, self.dtype),)
+
+
+class FakeCall:
+    """Sizes may be symbolic, so they are compared by ``torch._check``."""
+
+    def __init__(self, op: str, arguments: dict[str, Any]) -> None:
+        self.op, self.sizes = op, dict(arguments)
+        self.first_name, self.first = next(iter(arguments.items()))
+        if "m" in arguments:
+            self.sizes["M"] = arguments["m"]
+        for name, (lowest, highest) in _RANGES.items():
+            if (value := arguments.get(name)) is not None:
+                holds = (value >= lowest) & (highest is None or value <= highest)
+                self.check(
+                    holds, name, f"{lowest} to {highest}" if highest else "at least 0", value
+                )
+        metric = arguments.get("metric", "l2")
+        self.check(metric in ("l2", "ip"), "metric", '"l2" or "ip"', f'"{metric}"')
+
+    def check(self, holds: Any, name: str, wanted: str, got: Any) -> None:
+        def message() -> str:
+            shown = f"{got.dtype} {list(got.shape)}" if isinstance(got, Tensor) else got
+            return f"torchpq::{self.op}: {name} must be {wanted}, got {shown}"
+
+        torch._check(holds, message)
+
+    def take(self, name: str, x: Tensor, layout: Layout) -> None:
+        device = self.first.device
+        self.check(x.device == device, name, f"on {device} like {self.first_name}", x.device)
+        spare = x.dim() - len(layout.sizes)
+        has_rank = spare >= 0 if layout.leading else spare == 0
+        self.check(has_rank and x.dtype in layout.dtypes, name, layout.text, x)
+        self.sizes.setdefault(layout.dtype, x.dtype)
+        leading = self.sizes.setdefault(layout.leading or "", x.shape[:spare])
+        if layout.leading == "*":
+            self.sizes["*"] = torch.broadcast_shapes(leading, x.shape[:spare])
+        else:
+            wanted = f"{layout.text} with the leading dimensions of {self.first_name}"
+            self.check(len(leading) == spare, name, wanted, x)
+            for known, size in zip(leading, x.shape, strict=False):
+                self.check(size == known, name, wanted, x)
+        for symbol, size in zip(layout.sizes, x.shape[spare:], strict=True):
+            self.sizes.setdefault(symbol, size)
+            self.check(size == self._size(symbol), name, f"{layout.text} to fit the others", x)
+            if symbol in _NOT_EMPTY:
+                self.check(size >= 1, name, f"{layout.text} with {symbol} >= 1", x)
+            elif symbol == "K":  # int() fixes it, as its logarithm has no symbolic form
+                bits = self.sizes["bits"] = int(size).bit_length() - 1
+                wanted = f"{layout.text} with K = 2**bits and bits 1 to 16"
+                self.check(1 <= bits <= 16 and int(size) == 2**bits, name, wanted, x)
+
+    def output(self, layout: Layout) -> Tensor:
+        dtype = self.sizes[layout.dtype] if layout.dtype in _DTYPES else layout.dtypes[0]
+        if layout.dtype == "real":
+            dtype = torch.promote_types(dtype, torch.float32)
+        shape = [*self.sizes.get(layout.leading or "", ()), *map(self._size, layout.sizes)]
+        return self.first.new_empty(shape, dtype=dtype)
+
+    def _size(self, symbol: str) -> Any:
+        return _DERIVED[symbol](self.sizes) if symbol in _DERIVED else self.sizes[symbol]

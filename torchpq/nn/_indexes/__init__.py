@@ -1,0 +1,1 @@
+"""Indexes: ``Index`` has ids and filters, ``VectorIndex`` geometry, and ``kinds`` the codes."""

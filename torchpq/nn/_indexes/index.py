@@ -1,0 +1,312 @@
+"""What every index does with ids and filters, and the calls that search and change it."""
+
+import operator
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from torchpq._arguments import Array, as_array, as_ids, as_tensor, checked_int, dtype_of
+from torchpq._inputs import chunk_at, chunk_starts
+from torchpq.nn._indexes.ids import holds, rows_of
+from torchpq.nn._indexes.members import Member
+from torchpq.nn._indexes.storage.lists import Storage
+from torchpq.nn._indexes.storage.saved import read_rows
+from torchpq.nn._state.format import StateReader, stored
+from torchpq.nn._state.module import Module
+
+Result = TypeVar("Result")
+
+
+class Index(Module):
+    k: int
+    _storage = Member("_modules")
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        super().__init__(arguments)
+        self._storage = Storage(getattr(self, "nlist", 1))
+        self.ntotal = 0  # an attribute, as a saved script loses its properties
+
+    # What a subclass defines.
+
+    def _check_input(self, name: str, shape: list[int], dtype: torch.dtype) -> None:
+        raise NotImplementedError
+
+    def _rows_for(self, x: Tensor, first_row: int) -> tuple[Tensor, dict[str, Tensor]]:
+        """The int32 lists of a chunk ``x [N, ...]``, and its entries of each column but the ids."""
+        raise NotImplementedError
+
+    def _search(
+        self, queries: Tensor, k: int, mask: Tensor | None, barred: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Scores and ids among the rows of ``mask``, without each query's ``barred`` ids."""
+        raise NotImplementedError
+
+    # Searching.
+
+    def forward(
+        self,
+        queries: Tensor,
+        k: int | None = None,
+        allow: Tensor | None = None,
+        exclude: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Scores and ids ``[..., k]`` of the best vectors for ``queries [..., dim]``, best first.
+
+        ``allow`` is 1-D and names the only ids that may be returned. ``exclude [..., E]`` names ids
+        barred for each query, padded with -1. Slots left over hold id -1 and the worst score.
+        """
+        if not torch.jit.is_scripting():
+            if not isinstance(queries, Tensor):
+                queries = as_tensor("queries", queries).to(self._device())
+            if not (k is None or isinstance(k, (int, torch.SymInt)) or torch.jit.is_tracing()):
+                k = checked_int("k", k, 0)
+        mask, barred = self._filters(queries, allow, exclude)
+        found = self._search(queries, self.k if k is None else k, mask, barred)
+        # All that can wait comes after the last launch, where a GPU's own work hides it.
+        if not torch.jit.is_scripting():
+            if torch.jit.is_tracing() or torch.compiler.is_exporting():
+                self._storage.note_recording(False)
+            elif _is_capturing(queries):
+                self._storage.note_recording(True)
+        return found
+
+    def _filters(
+        self, queries: Tensor, allow: Tensor | None, exclude: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        mask = None if allow is None else self._allowed_rows(allow)
+        return mask, None if exclude is None else self._barred_ids(exclude, queries)
+
+    def _allowed_rows(self, allow: Tensor) -> Tensor:
+        ids = as_ids("allow", allow, self._device())
+        if ids.dim() != 1:
+            raise ValueError(
+                f"allow must be 1-D, the same ids for every query, got shape {list(ids.shape)}; "
+                "exclude takes ids for each query"
+            )
+        return self._holds(ids)
+
+    def _barred_ids(self, exclude: Tensor, queries: Tensor) -> Tensor:
+        ids = as_ids("exclude", exclude, self._device())
+        fits = 1 <= ids.dim() <= queries.dim()
+        if not torch.jit.is_scripting() and fits and torch.jit.is_tracing():
+            return _no_wider_than_traced(ids, operator.index(ids.size(-1)))
+        if fits:
+            for back in range(2, ids.dim() + 1):
+                fits = fits and (ids.size(-back) == queries.size(-back) or ids.size(-back) == 1)
+        if not fits:
+            raise ValueError(
+                f"exclude must have shape [..., E] with the leading dimensions of queries "
+                f"{list(queries.shape)}, got {list(ids.shape)}"
+            )
+        return ids
+
+    # Finding.
+
+    def _device(self) -> torch.device:
+        return self._storage.ends.device
+
+    def _holds(self, ids: Tensor) -> Tensor:
+        return holds(self._storage.column("ids"), ids, self._storage.largest_id, self.ntotal)
+
+    def _rows_holding(self, ids: Tensor) -> Tensor:
+        return self._holds(ids).nonzero().flatten()
+
+    def _rows_of(self, ids: Tensor) -> Tensor:
+        return rows_of(self._storage.column("ids"), ids, self._rows_holding(ids.flatten()))
+
+    def _present_rows(self, ids: Array) -> Tensor:
+        """The row of each id, and -1 for id -1."""
+        wanted = as_ids("ids", ids, self._device())
+        rows = self._rows_of(wanted)
+        is_absent = (rows < 0) & (wanted != -1)
+        if bool(is_absent.any()):
+            raise ValueError(f"id {int(wanted[is_absent][0])} is not in the index")
+        return rows
+
+    # Changing.
+
+    @torch.jit.export
+    def add(
+        self,
+        x: Array,
+        ids: Array | None = None,
+        replace: bool = False,
+        progress: bool | None = None,
+    ) -> Tensor:
+        """Stores ``x [..., dim]``, a tensor or a NumPy array on any device, and returns its ids.
+
+        ``ids`` are distinct and at least 0. One that is present raises, or with ``replace`` gets
+        its new vector. Automatic ids start above the largest so far. A failed call changes nothing.
+        """
+        if not torch.jit.is_scripting():
+            return self._change(self._add, as_array("x", x), ids, replace, progress)
+        return self._add(x, ids, replace, progress)
+
+    def _add(self, x: Array, ids: Array | None, replace: bool, progress: bool | None) -> Tensor:
+        self._check_input("x", list(x.shape), dtype_of(x))
+        new_ids, stale = self._claim(ids, list(x.shape[:-1]), replace)
+        x, device = x.reshape(-1, x.shape[-1]), self._device()
+        starts = chunk_starts(x, device, "adding", progress)
+        self._store([self._rows_for(chunk_at(x, at, device), at) for at in starts], new_ids, stale)
+        return new_ids
+
+    def _add_codes(self, codes: Tensor, ids: Tensor, lists: Tensor | None) -> None:
+        """Stores rows that were encoded elsewhere, in an index that has no other column."""
+        lists = codes.new_zeros(len(codes)) if lists is None else lists
+        with self._editing():
+            self._store([(lists.int(), {"codes": codes})], *self._claim(ids, [len(codes)], False))
+
+    def _claim(self, ids: Array | None, shape: list[int], replace: bool) -> tuple[Tensor, Tensor]:
+        """Checks or makes the ids of new vectors. Also returns the rows that they replace."""
+        count, device = 1, self._device()
+        for size in shape:
+            count *= size
+        nothing = torch.empty(0, dtype=torch.int64, device=device)
+        if ids is None:
+            if self._storage.largest_id > 9223372036854775807 - count:
+                raise ValueError("automatic ids would overflow int64; pass ids")
+            automatic = torch.arange(1, count + 1, device=device) + self._storage.largest_id
+            return automatic.view(shape), nothing
+
+        given = as_ids("ids", ids, device)
+        if list(given.shape) != shape and (given.dim() > 1 or given.numel() != count):
+            raise ValueError(f"ids must have shape {shape}, one a vector, got {list(given.shape)}")
+        given = given.reshape(shape).clone()
+        if count == 0:
+            return given, nothing
+        ordered = given.flatten().sort().values
+        is_repeat = ordered[1:] == ordered[:-1]
+        summary: list[int] = torch.stack([ordered[0], is_repeat.sum()]).tolist()
+        if summary[0] < 0:
+            raise ValueError(f"ids must be below 2**63 and at least 0, got {summary[0]} as int64")
+        if summary[1] > 0:
+            raise ValueError(
+                f"ids must be distinct, but {int(ordered[1:][is_repeat][0])} repeats; keep one "
+                "vector for each id"
+            )
+        stale = self._rows_holding(ordered) if summary[0] <= self._storage.largest_id else nothing
+        if stale.numel() > 0 and not replace:
+            raise ValueError(
+                f"id {int(self._storage.ids_of(stale).min())} is already in the index; pass "
+                "replace=True to update it"
+            )
+        return given, stale
+
+    def _store(
+        self, parts: list[tuple[Tensor, dict[str, Tensor]]], ids: Tensor, stale: Tensor
+    ) -> None:
+        if ids.numel() == 0:
+            return
+        self._storage.delete(stale)
+        rows, first = self._storage.extend(torch.cat([part[0] for part in parts])), 0
+        for lists, columns in parts:
+            last = first + lists.size(0)
+            columns["ids"] = ids.flatten()[first:last]
+            self._storage.write(rows[first:last], columns)
+            first = last
+        self._storage.largest_id = max(self._storage.largest_id, int(ids.max()))
+        self.ntotal = self._storage.count()
+
+    @torch.jit.export
+    def remove(self, ids: Array) -> int:
+        """Removes the vectors with these ids, ignoring absent ones, and returns how many went."""
+        if not torch.jit.is_scripting():
+            return self._change(self._remove, ids)
+        return self._remove(ids)
+
+    def _remove(self, ids: Array) -> int:
+        rows = self._rows_holding(as_ids("ids", ids, self._device()).flatten())
+        self._storage.delete(rows)
+        self.ntotal = self._storage.count()
+        return rows.numel()
+
+    @torch.jit.export
+    def reset(self) -> None:
+        """Empties the index and restarts automatic ids at 0. The fit is kept."""
+        if not torch.jit.is_scripting():
+            return self._change(self._reset)
+        return self._reset()
+
+    def _reset(self) -> None:
+        self._storage.reset()
+        self.ntotal = 0
+
+    def _change(self, change: Callable[..., Result], *arguments: Any) -> Result:
+        """Runs all of a change or none, and never compiled: its sizes depend on the data."""
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._change)(change, *arguments)
+        with self._editing():
+            return change(*arguments)
+
+    def _editing(self) -> AbstractContextManager[None]:
+        self._storage.heed_recordings()
+        return super()._editing()
+
+    def _check_empty(self) -> None:
+        if self.ntotal > 0:
+            raise RuntimeError(
+                f"fit would invalidate the {self.ntotal} vectors that this index holds; "
+                "call reset() first"
+            )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "ntotal" and value != self._storage.count():
+            raise AttributeError("ntotal counts the vectors; change it by add, remove or reset")
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self.ntotal = self._storage.count()  # rows do not survive the meta device
+        return self
+
+    # Showing and saving.
+
+    def __repr__(self) -> str:
+        has_own_children = len(self._modules) > 1
+        return (
+            super().__repr__() if has_own_children else f"{self._get_name()}({self.extra_repr()})"
+        )
+
+    def _status(self) -> list[str]:
+        return [f"ntotal={self.ntotal}", *super()._status()]
+
+    def _content_keys(self) -> list[str]:
+        lists = ["list_starts", "list_ends"] if "nlist" in self._SETTINGS else []
+        return [*self._storage, "largest_id", *lists]
+
+    def _contents(self) -> dict[str, Tensor]:
+        rows = self._storage.packed(spare_row=False) | {
+            "largest_id": stored(self._storage.largest_id)
+        }
+        return {key: rows[key] for key in self._content_keys()}
+
+    def _load_contents(self, state: StateReader, assign: bool) -> None:
+        device = next(iter(self._learned().values())).device
+        self._adopt(read_rows(state, self._storage, "nlist" in self._SETTINGS, device))
+        self._storage.make_own()
+
+    def _adopt(self, rows: dict[str, Any]) -> None:
+        self._storage.adopt(rows)
+        self.ntotal = self._storage.count()
+
+
+@torch.jit.script_if_tracing
+def _no_wider_than_traced(exclude: Tensor, width: int) -> Tensor:
+    """A trace fixes how many spare results are searched for, and so would silently run short."""
+    if exclude.size(-1) > width:
+        raise ValueError(
+            f"exclude has {exclude.size(-1)} columns but was traced with {width}; trace with the "
+            "most that you need, or script the module"
+        )
+    return exclude
+
+
+def _is_capturing(queries: Tensor) -> bool:
+    return (
+        queries.is_cuda
+        and not torch.compiler.is_compiling()
+        and torch.cuda.is_current_stream_capturing()
+    )

@@ -1,0 +1,1 @@
+"""Rows in named columns, grouped in lists."""

@@ -1,0 +1,185 @@
+"""The geometry of an index: metric, centre, rotation, lists and refinement.
+
+A vector is *prepared* (made float, and unit for the cosine), then *placed* (centred and rotated),
+and loses the centroid of its list. What is left goes to the kind of code, which is a subclass.
+"""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchpq._arguments import Array, as_floats, check_device, check_width
+from torchpq._inputs import finite_floats, first_bad_row
+from torchpq._kmeans import seeded
+from torchpq.nn import _fitting
+from torchpq.nn._geometry import rotated, unit, unrotated
+from torchpq.nn._indexes.gradients import through_vectors
+from torchpq.nn._indexes.index import Index
+from torchpq.nn._indexes.members import Member
+from torchpq.nn._indexes.ranking import reranked, without
+from torchpq.nn._indexes.storage.spans import lists_of
+from torchpq.nn._state.format import StateError, StateReader
+
+Self = TypeVar("Self", bound="VectorIndex")
+
+
+def _nearest(x: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's list, and what is left of the row after that list's centroid."""
+    lists = torch.ops.torchpq._assign(x, centroids.unsqueeze(0)).flatten()
+    nearest = centroids.index_select(0, lists)
+    return lists, torch.sub(x, nearest, out=nearest)
+
+
+class VectorIndex(Index):
+    dim: int
+    refine: int
+    center, centroids, rotation = Member(), Member(), Member()
+
+    def __init__(self, arguments: Mapping[str, Any], needs_fit: bool) -> None:
+        super().__init__(arguments)
+        self._needs_fit = needs_fit
+        self._metric = getattr(self, "metric", "ip")  # of the float scores
+        self._op_metric = "l2" if self._metric == "l2" else "ip"
+        for name in ("center", "centroids", "rotation"):
+            self.register_buffer(name, None)
+        if "nlist" in self._SETTINGS:
+            self.centroids = torch.zeros(len(self._storage.ends), self.dim, dtype=torch.float32)
+        if self.refine > 0:
+            self._storage.declare("vectors", torch.float16, self.dim)
+
+    # What a kind of code defines. It also declares its columns, and any centre or rotation.
+
+    def _learn(
+        self, x: Tensor, rng: np.random.Generator, progress: bool | None
+    ) -> dict[str, Tensor | None]:
+        """The kind's own tensors, and perhaps a rotation, from residuals ``x [N, dim]``."""
+        return {}
+
+    def _encode(self, x: Tensor) -> dict[str, Tensor]:
+        """The entries of the kind's columns for residuals ``x [N, dim]``."""
+        raise NotImplementedError
+
+    def _decode(self, columns: dict[str, Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Scores, rows and ids for placed queries."""
+        raise NotImplementedError
+
+    def _differentiable(self, scores: Tensor, rows: Tensor, queries: Tensor) -> Tensor:
+        """The scores of ``_scan`` with their gradient, if they have one."""
+        return scores
+
+    # Vectors on their way in.
+
+    def _check_input(self, name: str, shape: list[int], dtype: torch.dtype) -> None:
+        if self._needs_fit and not self._fitted:
+            raise RuntimeError("this index is not fitted; call fit(x) or load a state dict first")
+        check_width(name, shape, self.dim)
+
+    def _prepared(self, name: str, x: Tensor) -> Tensor:
+        floats = as_floats(name, x)
+        return unit(floats) if self._metric == "cosine" else floats
+
+    def _placed(self, x: Tensor) -> Tensor:
+        center, rotation = self.center, self.rotation
+        if (
+            center is None and rotation is None
+        ) or x.dtype == torch.uint8:  # codes stay as they are
+            return x
+        return rotated(x if center is None else x - center, rotation)
+
+    def _rows_for(self, x: Tensor, first_row: int) -> tuple[Tensor, dict[str, Tensor]]:
+        x = self._prepared("x", finite_floats(x, first_row) if x.is_floating_point() else x)
+        lists, residuals = x.new_zeros([x.size(0)], dtype=torch.int32), self._placed(x)
+        if self.centroids is not None:
+            lists, residuals = _nearest(residuals, self.centroids)
+        columns = self._encode(residuals)
+        if self.refine > 0:
+            columns["vectors"] = x.half()
+            bad = first_bad_row(columns["vectors"])
+            if bad >= 0:
+                raise ValueError(
+                    f"row {first_row + bad} of x overflows float16, in which refine stores "
+                    "vectors; scale the data below 65504"
+                )
+        return lists, columns
+
+    @torch.no_grad()
+    def fit(self: Self, x: Any, *, seed: int = 0, progress: bool | None = None) -> Self:
+        """Learns the quantizer from a sample of ``x [N, dim]``, and adds nothing.
+
+        ``x`` is a tensor or a NumPy array on any device. A failed call changes nothing.
+        """
+        self._check_empty()
+        rng, nlist, bits = seeded(seed), getattr(self, "nlist", 0), getattr(self, "bits", 0)
+        purpose = f"for nlist={nlist}" if nlist > 2**bits else f"for bits={bits}"
+        rows = _fitting.training_rows(x, self.dim, max(nlist, 2**bits), purpose)
+        chosen = _fitting.choose(len(rows), _fitting.sample_rows(nlist, 2**bits), rng)
+        sample = self._prepared("x", _fitting.read_sample(rows, chosen, self._device(), progress))
+
+        residuals, centroids = _fitting.subset(sample, _fitting.codebook_rows(2**bits), rng), None
+        if nlist:
+            coarse = _fitting.subset(sample, _fitting.ROWS_PER_CENTROID * nlist, rng)
+            centroids = _fitting.learn_centroids(coarse, nlist, self._metric, rng, progress)
+            residuals = _nearest(residuals, centroids)[1]
+        learned = self._learn(residuals, rng, progress)
+        if centroids is not None:
+            learned["centroids"] = rotated(centroids, learned.get("rotation"))
+        self._set_fit(**learned)
+        return self
+
+    # Vectors on their way out.
+
+    def _candidates(
+        self, queries: Tensor, k: int, mask: Tensor | None, barred: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The prepared queries, and the scores, rows and ids that are best by their codes."""
+        if not torch.jit.is_tracing():  # a trace would warn about each size that is compared
+            self._check_input("queries", list(queries.shape), queries.dtype)
+            check_device("queries", queries, self._device())
+            if k < 0:
+                raise ValueError(f"k must be at least 0, got {k}")
+        prepared, wanted = self._prepared("queries", queries), k * max(1, self.refine)
+        spare = 0 if barred is None else barred.size(-1)
+        scores, rows, ids = self._scan(self._placed(prepared), wanted + spare, mask)
+        if barred is not None:
+            scores, rows = without(scores, rows, ids, barred, wanted, self._metric)
+            ids = self._storage.ids_of(rows)
+        return prepared, scores, rows, ids
+
+    def _search(
+        self, queries: Tensor, k: int, mask: Tensor | None, barred: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        prepared, scores, rows, ids = self._candidates(queries, k, mask, barred)
+        if self.refine == 0:
+            return self._differentiable(scores, rows, queries), ids
+        vectors = self._storage.column("vectors")
+        scores, rows = reranked(prepared, vectors, rows, k, self._metric)
+        scores = through_vectors(scores, rows, queries, vectors, self._metric)
+        return scores, self._storage.ids_of(rows)
+
+    @torch.jit.export
+    def reconstruct(self, ids: Array) -> Tensor:
+        """The vectors ``[..., dim]`` that the codes of ``ids`` stand for; zeros for id -1.
+
+        They are differentiable in the codebook. An absent id raises.
+        """
+        rows = self._present_rows(ids)
+        vectors = self._decode({name: x[rows] for name, x in self._storage.columns().items()})
+        if self.centroids is not None:
+            vectors = (
+                self.centroids[lists_of(rows, self._storage.starts, self._storage.ends)] + vectors
+            )
+        return unrotated(vectors, self.rotation).masked_fill((rows < 0).unsqueeze(-1), 0.0)
+
+    def _load_contents(self, state: StateReader, assign: bool) -> None:
+        super()._load_contents(state, assign)
+        if self.ntotal > 0 and self._needs_fit and not self._fitted:
+            raise StateError(f"it holds {self.ntotal} rows but is not fitted")
+
+    def _keeps_dtype(self, name: str) -> bool:
+        return name in ("center", "centroids", "codebook", "rotation")

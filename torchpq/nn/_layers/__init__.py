@@ -1,0 +1,1 @@
+"""Layers that stand in a model where PyTorch's own would."""

@@ -1,0 +1,1 @@
+"""What every module shares: settings, all-or-nothing changes, state dicts and pickles."""

@@ -1,0 +1,60 @@
+"""The kinds of setting. A class declares one by annotating an argument of its constructor, which
+gives its name and default; checking, saving, loading and ``repr`` follow from that."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import torch
+
+from torchpq._arguments import checked_int
+
+
+@dataclass(frozen=True)
+class Setting:
+    dtype: torch.dtype  # in a state, where text is UTF-8 and None is -1
+    checked: Callable[[str, Any], Any]
+    may_change: Callable[[Any], bool] = lambda value: False  # from and to values that pass this
+    default: Any = inspect.Parameter.empty
+
+
+def integer(lowest: int, highest: int | None = None, **others: Any) -> Setting:
+    return Setting(
+        torch.int64, lambda name, value: checked_int(name, value, lowest, highest), **others
+    )
+
+
+def _checked_metric(name: str, value: Any) -> str:
+    if value not in ("l2", "ip", "cosine"):
+        raise ValueError(f'{name} must be "l2", "ip" or "cosine", got {value!r}')
+    return str(value)
+
+
+def _checked_weight(name: str, value: Any) -> float:
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0, got {value}")
+    return float(value)
+
+
+def _checked_row(name: str, value: Any) -> int | None:
+    return None if value is None else checked_int(name, value, 0)
+
+
+Size = Annotated[int, integer(1)]
+Bits = Annotated[int, integer(1, 16)]
+Results = Annotated[int, integer(0, may_change=lambda _: True)]
+Probes = Annotated[int, integer(1, may_change=lambda _: True)]
+Refine = Annotated[int, integer(0, may_change=bool)]  # at 0 there are no vectors to refine by
+Flag = Annotated[bool, Setting(torch.bool, lambda _, value: bool(value))]
+Metric = Annotated[str, Setting(torch.uint8, _checked_metric)]
+Weight = Annotated[float, Setting(torch.float64, _checked_weight, lambda _: True)]
+Row = Annotated[int | None, Setting(torch.int64, _checked_row)]
+
+
+def declared_by(kind: type) -> dict[str, Setting]:
+    return {
+        name: replace(argument.annotation.__metadata__[0], default=argument.default)
+        for name, argument in inspect.signature(kind).parameters.items()
+    }
