@@ -17,7 +17,7 @@ PACKAGES_build := "$(TORCH)" numpy tqdm "setuptools>=77" ninja "pybind11>=2.12"
 PACKAGES_demo := opencv-python-headless scikit-image
 PACKAGES_test := pytest hypothesis safetensors
 PACKAGES_faiss := faiss-cpu
-PACKAGES_slow := transformers build cmake matplotlib
+PACKAGES_slow := transformers accelerate build cmake matplotlib
 PACKAGES_lint := ruff==0.17.8 mypy==2.5.0 types-tqdm clang-format==23.1.5 clang-tidy==23.1.7
 
 RUN := $(VENV)/bin/python

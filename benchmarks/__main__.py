@@ -5,6 +5,8 @@ A prefix selects its family (S, C5). With no names, all rows of the default devi
 
 Studies, on the GPU if there is one: sweep (one size at a time), stress (awkward data), scale (100
 million vectors), curves (what benchmarks.plots draws) and tuning (recall by setting).
+
+The exit status is 1 if a row gives a wrong result, or misses its required time or recall.
 """
 
 import argparse
@@ -82,7 +84,14 @@ def main(argv: list[str] | None = None) -> int:
             print(f"{name:5} FAILED {type(error).__name__}: {' '.join(str(error).split())[:300]}")
         report = {"machine": machine, "ceilings": ceilings, "results": results}
         options.json.write_text(json.dumps(report, indent=1))
-    return int(any("error" in result for result in results.values()))
+    failed = [
+        name
+        for name, result in results.items()
+        if "error" in result or (name in ROWS and result["verdict"] in yardstick.MISSES)
+    ]
+    if failed:
+        print(f"Failed or missed a required figure: {' '.join(failed)}")
+    return int(bool(failed))
 
 
 if __name__ == "__main__":

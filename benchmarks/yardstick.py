@@ -7,6 +7,7 @@ from benchmarks import measure
 from benchmarks.rows import COMPILED, Row
 
 RECALL_MARGIN = 0.005
+MISSES = "MISSED", "RECALL"
 HEADER = (
     f"{'row':5} {'ms':>9} {'recall':>6} {'ratio':>6} {'ceiling':>7} {'MiB':>6}  {'target':8} "
     "peers in ms (* recorded on an H100)"

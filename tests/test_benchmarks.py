@@ -1,6 +1,7 @@
 """The benchmark harness, on sizes far too small to measure anything."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -57,3 +58,13 @@ def test_a_wrong_result_is_not_timed_and_the_next_row_runs(run, monkeypatch):
     assert status == 1
     assert list(results["argmax"]) == ["error"]
     assert results["l2norm"]["verdict"] == "met"
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [({"required": Target(ms=0)}, "MISSED"), ({"recorded_recall": 1.1}, "RECALL")],
+)
+def test_a_missed_figure_fails_the_command(run, monkeypatch, change, verdict):
+    monkeypatch.setitem(ROWS, "flat", replace(ROWS["flat"], **change))
+    status, results = run("flat", "l2norm", "--no-peers")
+    assert (status, results["flat"]["verdict"], results["l2norm"]["verdict"]) == (1, verdict, "met")

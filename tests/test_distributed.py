@@ -4,18 +4,16 @@ Starting processes is slow, so each set of ranks runs every scenario.
 """
 
 import copy
-import os
-import subprocess
-import sys
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
+import torchpq
+from ranks import run_ranks, serve_rank
 from torchpq.distributed import ShardedIndex, exclude_index_buffers
 from torchpq.nn import HammingIndex, IVFPQIndex, PQIndex
 
@@ -67,6 +65,7 @@ def searches_and_gradients_match(ranks):
 def hamming_distances_match(ranks):
     sharded, whole = ranks.filled(HammingIndex(DIM))
     assert_close(sharded(ranks.queries, ROWS + 2), whole(ranks.queries, ROWS + 2))
+    assert_close(sharded.reconstruct([0, -1, ROWS - 1]), whole.reconstruct([0, -1, ROWS - 1]))
 
 
 def shards_must_agree_on_their_settings(ranks):
@@ -113,7 +112,15 @@ def a_failure_on_one_rank_raises_on_all_and_changes_nothing(ranks):
         "id 999 is not": lambda: sharded.reconstruct([999 if is_culprit else 0]),
         "reset": lambda: sharded.fit(ranks.x),
     }.items():
-        with pytest.raises((ValueError, RuntimeError), match=message):
+        # A rank that finds the fault itself raises its own error, and the others a RuntimeError.
+        finders = {
+            "id 3 is already": [0],
+            "2000 repeats": [0, 1],
+            r"\[..., 16\]": [0, 1],
+            "reset": [],
+        }
+        finds = ranks.rank in finders.get(message, [ranks.last])
+        with pytest.raises(ValueError if finds else RuntimeError, match=message):
             call()
         assert sharded.ntotal == ROWS
         assert_close(sharded(ranks.x[:4]), whole(ranks.x[:4]))
@@ -153,10 +160,29 @@ def ddp_leaves_separately_fitted_indexes_alone(ranks):
     assert_close(index.state_dict(), before, rtol=0, atol=0)
 
 
-def run_rank(backend, store, rank, ranks):
-    dist.init_process_group(
-        backend, f"file://{store}", timedelta(seconds=90), int(ranks), int(rank)
-    )
+def copies_share_the_group(ranks):
+    group = dist.new_group()
+    sharded = ShardedIndex(PQIndex(DIM, 8, 4).to(ranks.device), group).fit(ranks.x[ranks.mine])
+    sharded.add(ranks.x[ranks.mine])
+    twin = copy.deepcopy(torch.nn.Sequential(sharded))[0]
+    assert twin.group is group
+    assert_close(twin(ranks.queries), sharded(ranks.queries))
+    assert (twin.remove([0]), twin.ntotal, sharded.ntotal) == (1, ROWS - 1, ROWS)
+
+
+def a_dtensor_is_its_full_tensor(ranks):
+    mesh = init_device_mesh(ranks.device, (ranks.last + 1,))
+    table, ids = (distribute_tensor(x, mesh, [Shard(0)]) for x in (ranks.x, torch.arange(ROWS) * 2))
+    for make in (lambda: IVFPQIndex(DIM, 8, 8, 4), lambda: HammingIndex(DIM)):
+        index, whole = (make().to(ranks.device).fit(x) for x in (table, ranks.x))
+        assert_close(index.add(table, ids), whole.add(ranks.x, ids.full_tensor()))
+        assert_close((index.state_dict(), index(table)), (whole.state_dict(), whole(ranks.x)))
+    sharded = ShardedIndex(PQIndex(DIM, 8, 4).to(ranks.device)).fit(table)
+    assert len(sharded.add(table)) == ROWS
+    assert_close(torchpq.kmeans(table, 4), torchpq.kmeans(ranks.x, 4))
+
+
+def every_scenario(device):
     for scenario in (
         searches_and_gradients_match,
         hamming_distances_match,
@@ -166,32 +192,18 @@ def run_rank(backend, store, rank, ranks):
         a_failure_on_one_rank_raises_on_all_and_changes_nothing,
         training_under_ddp_matches_one_process,
         ddp_leaves_separately_fitted_indexes_alone,
+        copies_share_the_group,
+        a_dtensor_is_its_full_tensor,
     ):
-        scenario(Ranks("cuda" if backend == "nccl" else "cpu"))
-    dist.destroy_process_group()
+        scenario(Ranks(device))
 
 
 @pytest.mark.parametrize(
     ("backend_name", "ranks"), [("gloo", 2), pytest.param("nccl", 1, marks=pytest.mark.cuda)]
 )
-def test_sharded_index(backend_name, ranks, tmp_path):
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
-    }
-    command = [sys.executable, __file__, backend_name, tmp_path / "store"]
-    processes = [
-        subprocess.Popen([*command, str(rank), str(ranks)], env=environment)
-        for rank in range(ranks)
-    ]
-    try:
-        assert [process.wait(300) for process in processes] == [0] * ranks
-    finally:
-        for process in processes:
-            process.kill()
+def test_sharded_index(backend_name, ranks):
+    run_ranks(every_scenario, ranks, backend_name)
 
 
 if __name__ == "__main__":
-    run_rank(*sys.argv[1:])
+    serve_rank(globals())

@@ -118,7 +118,8 @@ def test_binary(own_ids):
     ],
 )
 def test_other_faiss_indexes_are_refused_by_name(description, cause):
-    with pytest.raises((TypeError, ValueError), match=cause):
+    is_wrong_class = cause in ("IndexFlat", "IndexIVFFlat", "IndexIVFPQFastScan", "IndexRefineFlat")
+    with pytest.raises(TypeError if is_wrong_class else ValueError, match=cause):
         torchpq.from_faiss(trained(description))
 
 
@@ -134,5 +135,5 @@ def test_other_refusals():
         (torchpq.to_faiss, HammingIndex(DIM).fit(X), "centres"),
         (torchpq.to_faiss, ProductQuantizer(DIM, 4), "got ProductQuantizer"),
     ]:
-        with pytest.raises((TypeError, ValueError), match=cause):
+        with pytest.raises(TypeError if cause.startswith("got") else ValueError, match=cause):
             convert(given)

@@ -1,6 +1,7 @@
 """Turns what users bring, tensors or NumPy arrays on any device, into what the ops take."""
 
 import operator
+import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,8 @@ else:
     Array = Tensor
 
 
-def checked_int(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
+def checked_int(name: str, value: Any, lowest: int, highest: float | None = None) -> int:
+    """By default it must fit int64."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -26,13 +28,20 @@ def checked_int(name: str, value: Any, lowest: int, highest: int | None = None) 
     if number < lowest or (highest is not None and number > highest):
         bounds = f"at least {lowest}" if highest is None else f"{lowest} to {highest}"
         raise ValueError(f"{name} must be {bounds}, got {number}")
+    if highest is None and number >= 2**63:
+        raise ValueError(f"{name} must be below 2**63, got {number}")
     return number
+
+
+def is_distributed(x: Any) -> bool:
+    """Whether it is a DTensor, whose class is slow to import."""
+    return type(x) is not Tensor and hasattr(x, "full_tensor")
 
 
 def as_array(name: str, values: Any) -> Array:
     """A tensor or a NumPy array of real numbers. Nothing is read from a memory map."""
     if isinstance(values, Tensor):
-        return values
+        return values.full_tensor() if is_distributed(values) else values  # type: ignore[attr-defined]
     wanted = f"{name} must be a tensor or a NumPy array of real numbers"
     try:
         array = np.asarray(values)
@@ -52,8 +61,12 @@ def as_tensor(name: str, values: Any) -> Tensor:
     array = as_array(name, values)
     if isinstance(array, Tensor):
         return array
-    # torch takes no read-only memory, negative stride or foreign byte order.
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    # torch takes no read-only memory, foreign byte order or long double, nor a negative or odd
+    # stride, which NumPy overlooks along a dimension of one.
+    dtype = array.dtype.newbyteorder("=") if array.itemsize <= 8 else np.float64
+    array = np.require(array, dtype, ["C", "W", "A"])
+    is_odd = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    return torch.from_numpy(array.copy() if is_odd else array)
 
 
 def dtype_of(x: Array) -> torch.dtype:
@@ -79,6 +92,33 @@ def as_ids(name: str, ids: Array, device: torch.device) -> Tensor:
     if (ids.is_floating_point() or ids.is_complex()) and ids.numel() > 0:
         raise TypeError(f"{name} must hold int64 ids, got floating-point numbers")
     return ids.to(device, torch.int64)
+
+
+def as_id_set(name: str, ids: Array, device: torch.device) -> Tensor:
+    """As :func:`as_ids`, where a mask might be given in their place."""
+    if not torch.jit.is_scripting():
+        ids = as_tensor(name, ids)
+    assert isinstance(ids, Tensor)
+    # More bytes than there are ids for them to name.
+    if ids.dtype == torch.uint8 and ids.dim() > 0 and ids.size(-1) > 256 and int(ids.max()) <= 1:
+        raise TypeError(
+            f"{name} looks like a mask, but uint8 values are taken for ids; make it bool, and pass "
+            "ids[mask.bool()]"
+        )
+    return as_ids(name, ids, device)
+
+
+def check_fits(purpose: str, size: int, device: torch.device) -> None:
+    """For work in several steps, which would otherwise fail only after the first few."""
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size > memory:
+        raise torch.OutOfMemoryError(
+            f"{device.type.upper()} out of memory. {purpose} needs {size / 2**30:,.0f} GiB, and "
+            f"there are {memory / 2**30:,.0f} in all"
+        )
 
 
 def check_width(name: str, shape: list[int], width: int) -> None:

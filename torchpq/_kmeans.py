@@ -18,7 +18,7 @@ from torchpq._progress import tracked
 
 def seeded(seed: int) -> np.random.Generator:
     """Draws on the host, so that every device gets the same ones and torch's seed is left alone."""
-    return np.random.default_rng(checked_int("seed", seed, -(2**63)) % 2**64)
+    return np.random.default_rng(checked_int("seed", seed, -(2**63), np.inf) % 2**64)
 
 
 def looked_up(centroids: Tensor, labels: Tensor) -> Tensor:

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <functional>
 
+#include "kernels/plans.h"
+
 struct CUstream_st;
 
 namespace torchpq {

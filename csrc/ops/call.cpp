@@ -1,5 +1,6 @@
 #include "ops/call.h"
 
+#include <sys/sysinfo.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
@@ -166,7 +167,17 @@ Metric Call::metric(const Text& text) const {
   return name == "l2" ? Metric::kL2 : Metric::kIp;
 }
 
-Tensor Call::empty(const Shape& shape, ScalarType dtype) const {
+// Linux hands out more memory than it has, and kills the process once that is written to.
+bool Call::fits_in_host(int64_t count, int32_t dtype) {
+  constexpr double kSurelyFits = 1 << 28;
+  allocated_ +=
+      static_cast<double>(count) * static_cast<double>(aoti_torch_dtype_element_size(dtype));
+  struct sysinfo host{};
+  return allocated_ <= kSurelyFits || sysinfo(&host) != 0 ||
+         allocated_ <= static_cast<double>(host.totalram + host.totalswap) * host.mem_unit;
+}
+
+Tensor Call::empty(const Shape& shape, ScalarType dtype) {
   Shape strides(shape.size());
   int64_t stride = 1;
   bool overflows = false;
@@ -179,7 +190,7 @@ Tensor Call::empty(const Shape& shape, ScalarType dtype) const {
   const auto shim_dtype = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
   const int32_t device_type =
       device_.is_cuda() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
-  if (!overflows &&
+  if (!overflows && (device_.is_cuda() || fits_in_host(stride, shim_dtype)) &&
       aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), shim_dtype,
                                device_type, device_.index(), &handle) == AOTI_TORCH_SUCCESS) {
     return Tensor(handle);

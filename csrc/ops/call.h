@@ -65,18 +65,20 @@ class Call {
   const bool* mask(const std::optional<Tensor>& mask, int64_t rows);
   Metric metric(const Text& text) const;
 
-  Tensor empty(const Shape& shape, ScalarType dtype) const;
+  Tensor empty(const Shape& shape, ScalarType dtype);
   void* scratch(int64_t bytes);
   [[noreturn]] void out_of_memory(const Shape& shape, ScalarType dtype) const;
   int32_t device_index() const { return device_.index(); }
 
  private:
+  bool fits_in_host(int64_t count, int32_t dtype);
   const void* dense(const char* name, const Tensor& tensor, ScalarType dtype);
 
   const char* op_;
   const char* first_name_;
   torch::stable::Device device_;
   std::vector<Tensor> held_;
+  double allocated_ = 0;  // bytes
 };
 
 }  // namespace torchpq::ops

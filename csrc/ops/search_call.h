@@ -86,7 +86,7 @@ class SearchCall {
   }
 
   template <class T>
-  Tensor result(ScalarType dtype, T*& data) const {
+  Tensor result(ScalarType dtype, T*& data) {
     Tensor tensor = call_.empty(with_last(queries_, {args.top.k}), dtype);
     data = output_data<T>(tensor);
     return tensor;

@@ -2,7 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "kernels/build_info.h"
-#include "kernels/cuda/search/scan_choice.h"
+#include "kernels/plans.h"
 
 #ifndef TORCHPQ_CUDA_ARCHITECTURES
 #define TORCHPQ_CUDA_ARCHITECTURES ""
@@ -15,10 +15,12 @@ PYBIND11_MODULE(_C, module) {
   module.def("instruction_set", &torchpq::instruction_set);
   module.def("use_instruction_set", &torchpq::use_instruction_set);
 
-  using torchpq::cuda::ScanChoice;
+  using torchpq::ScanChoice;
   pybind11::enum_<ScanChoice>(module, "CudaScan")
       .value("fastest", ScanChoice::kFastest)
       .value("exact", ScanChoice::kExact)
       .value("bounded", ScanChoice::kBoundedWherePossible);
-  module.def("use_cuda_scan", &torchpq::cuda::choose_scan);
+  module.def("use_cuda_scan", &torchpq::choose_scan);
+  module.def("start_counting", &torchpq::start_counting);
+  module.def("stop_counting", &torchpq::stop_counting);
 }

@@ -1,7 +1,10 @@
 import copy
 import itertools
 import math
+import os
+import re
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +13,8 @@ from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from leaks import assert_no_leak
+import torchpq
+from leaks import assert_no_leak, with_peak
 from nn.helpers import (
     DIM,
     MAKERS,
@@ -172,51 +176,65 @@ def test_a_request_that_cannot_fit_is_refused(kind, device):
     assert_searches_right(index, queries[:2])
 
 
+@pytest.mark.parametrize("how", ["flat", "ivf", "ivf-rotate-refine", "op"])
+def test_a_result_that_cannot_fit_is_refused_before_any_of_it_is_made(how, device):
+    """Each of its tensors would fit by itself."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory += 1024 * int(re.search(r"SwapTotal:\s+(\d+)", Path("/proc/meminfo").read_text())[1])
+    memory = torch.cuda.mem_get_info()[1] if device == "cuda" else memory
+    query = vectors(1, 2, device)
+    if how == "op" and device == "cuda":
+        pytest.skip("the allocator refuses at once")
+    search = filled(how, device) if how != "op" else lambda x, k: torchpq.knn(x, x, k)
+
+    def refused():
+        with pytest.raises(RuntimeError, match="out of memory"):
+            search(query, memory // (11 if how != "ivf-rotate-refine" else 40))
+
+    assert with_peak(refused, device)[1] < 2**26
+
+
+def test_small_uint8_values_stay_ids(device):
+    index, queries = filled("flat", device), vectors(3, 2, device)
+    for allow in (torch.tensor([0, 1] * 128), torch.tensor([0, 1, 3] * 100)):
+        assert_same(index(queries, allow=allow.byte()), index(queries, allow=allow))
+
+
+@pytest.mark.parametrize("kind", ["flat", "ivf"])
+def test_a_cast_codebook_is_named(kind, device):
+    index, x = filled(kind, device), vectors(3, 2, device)
+    index.codebook.data = index.codebook.data.half()
+    for call in (index, index.add, index.fit, lambda _: index.reconstruct([0])):
+        with pytest.raises(RuntimeError, match="cast from float32"):
+            call(x)
+
+
 class ScaledEmbedding(nn.Embedding):
     def forward(self, input):
         return 2 * super().forward(input)
 
 
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
+WRONG_CALLS = {
+    ValueError: [
         (lambda ix, x: ix(x[:, :5]), r"queries must have shape \[..., 12\], got \[4, 5\]"),
         (lambda ix, x: ix(x.T), r"transposed, so pass its \.T"),
         (lambda ix, x: ix.add(x.T), "transposed"),
         (lambda ix, x: ix(x.to("meta")), r"must be on cpu like the module, got meta; move"),
+        (lambda ix, x: ix(x, 2**70), "k must be at most .* got 1180591620717411303424"),
+        (lambda ix, x: ix(x[:0], 2**70), "k must be at most"),
+        (lambda ix, x: setattr(ix, "k", 2**70), r"k must be below 2\*\*63"),
+        (lambda ix, x: PQIndex(8, 2, k=2**70), r"k must be below 2\*\*63"),
         (lambda ix, x: ix(x, -1), "k must be at least 0, got -1"),
-        (lambda ix, x: ix(x, 2.5), "k must be an integer, got 2.5"),
-        (lambda ix, x: ix(["text"]), "queries must be a tensor or a NumPy array"),
-        (lambda ix, x: ix(x.cfloat()), "must be real"),
         (lambda ix, x: ix(x, allow=torch.zeros(4, 2).long()), r"allow must be 1-D.*\[4, 2\]"),
-        (lambda ix, x: ix(x, allow=torch.ones(300).bool()), "not a bool mask"),
         (lambda ix, x: ix(x, exclude=torch.zeros(3, 2).long()), r"exclude must.*\[3, 2\]"),
         (lambda ix, x: ix.add(x, [1, 2, 2, 4]), "distinct, but 2 repeats"),
         (lambda ix, x: ix.add(x, [1, 2, -1, 4]), "at least 0, got -1"),
         (lambda ix, x: ix.add(x, np.full(4, 2**63, np.uint64)), "at least 0"),
         (lambda ix, x: ix.add(x, [1, 2]), r"ids must have shape \[4\]"),
-        (lambda ix, x: ix.add(x, torch.rand(4)), "floating-point"),
-        (lambda ix, x: ix.fit(x), r"300 vectors.*reset\(\)"),
         (lambda ix, x: setattr(ix, "nprobe", 0), "nprobe must be at least 1"),
-        (lambda ix, x: setattr(ix, "metric", "ip"), "metric is fixed"),
-        (lambda ix, x: setattr(ix, "refine", 2), "refine is fixed"),
-        (lambda ix, x: setattr(ix, "ntotal", 0), "ntotal counts the vectors"),
         (lambda ix, x: setattr(fitted("ivf-rotate-refine"), "refine", 0), "at least 1, got 0"),
         (lambda ix, x: setattr(ProductQuantizer(8, 2), "commitment", -1), "at least 0, got -1"),
-        (lambda ix, x: PQIndex(8, 2, refine=True), "refine must be an integer, got True"),
         (lambda ix, x: ix.train(x), r"fit\(x\) learns"),
-        (lambda ix, x: ix(x, exclude=[[1], [2, 3], [], []]), "exclude must.*pad rows of ids"),
-        (lambda ix, x: ix.add([x[:1], x[1:]]), "x must.*join batches with torch.cat"),
-        (lambda ix, x: ix.remove({3, 6}), r"got set; gather.*list\(\)"),
-        (lambda ix, x: from_state_dict("index.pt"), "got str.*torch.load"),
-        (lambda ix, x: from_state_dict({0: 1, "best": ix.state_dict()}), r"pass state\['best'\]"),
-        (lambda ix, x: module_and_input("shortlist")[0](x.numpy()), "must be a tensor"),
-        (lambda ix, x: module_and_input("shortlist")[0](x.tolist()), "must be a tensor"),
-        (lambda ix, x: ProductQuantizer(DIM, 4).decode(x[:, :4].long().numpy()), "pack_codes"),
-        (lambda ix, x: ProductQuantizer(DIM, 4).decode(x[:, :4].long()), "pack_codes"),
-        (lambda ix, x: PQEmbedding.from_embedding(ScaledEmbedding(9, 4), 2), "own forward"),
-        (lambda ix, x: ShortlistLinear.from_linear(weight_norm(nn.Linear(4, 9))), "is computed"),
-        (lambda ix, x: MAKERS["ivf"]().add(x), "not fitted; call fit"),
         (lambda ix, x: IVFPQIndex(DIM, 9, 4, 1).fit(x), "9 rows for nlist=9, but x has 4"),
         (lambda ix, x: PQIndex(8, 2, 0), "bits must be 1 to 16, got 0"),
         (lambda ix, x: PQIndex(8, 0), "m must be at least 1, got 0"),
@@ -226,11 +244,48 @@ class ScaledEmbedding(nn.Embedding):
         (lambda ix, x: PQIndex(8, 2, metric="L2"), '"l2", "ip" or "cosine", got \'L2\''),
         (lambda ix, x: HammingIndex(8, hash_bits=0), "hash_bits must be at least 1"),
     ],
+    TypeError: [
+        (lambda ix, x: ix(x, allow=torch.ones(300).byte()), "allow looks like a mask.*bool"),
+        (lambda ix, x: ix(x, exclude=np.zeros((4, 300), np.uint8)), "exclude looks like a mask"),
+        (lambda ix, x: ix.remove(torch.arange(300).byte() % 2), "ids looks like a mask"),
+        (lambda ix, x: ix(x, 2.5), "k must be an integer, got 2.5"),
+        (lambda ix, x: ix(["text"]), "queries must be a tensor or a NumPy array"),
+        (lambda ix, x: ix(x.cfloat()), "must be real"),
+        (lambda ix, x: ix(x, allow=torch.ones(300).bool()), "not a bool mask"),
+        (lambda ix, x: ix.add(x, torch.rand(4)), "floating-point"),
+        (lambda ix, x: PQIndex(8, 2, refine=True), "refine must be an integer, got True"),
+        (lambda ix, x: ix(x, exclude=[[1], [2, 3], [], []]), "exclude must.*pad rows of ids"),
+        (lambda ix, x: ix.add([x[:1], x[1:]]), "x must.*join batches with torch.cat"),
+        (lambda ix, x: ix.remove({3, 6}), r"got set; gather.*list\(\)"),
+        (lambda ix, x: from_state_dict("index.pt"), "got str.*torch.load"),
+        (lambda ix, x: module_and_input("shortlist")[0](x.numpy()), "must be a tensor"),
+        (lambda ix, x: module_and_input("shortlist")[0](x.tolist()), "must be a tensor"),
+        (lambda ix, x: ProductQuantizer(DIM, 4).decode(x[:, :4].long().numpy()), "pack_codes"),
+        (lambda ix, x: ProductQuantizer(DIM, 4).decode(x[:, :4].long()), "pack_codes"),
+        (lambda ix, x: PQEmbedding.from_embedding(ScaledEmbedding(9, 4), 2), "own forward"),
+        (lambda ix, x: ShortlistLinear.from_linear(weight_norm(nn.Linear(4, 9))), "is computed"),
+    ],
+    RuntimeError: [
+        (lambda ix, x: ix.fit(x), r"300 vectors.*reset\(\)"),
+        (lambda ix, x: from_state_dict({0: 1, "best": ix.state_dict()}), r"pass state\['best'\]"),
+        (lambda ix, x: MAKERS["ivf"]().add(x), "not fitted; call fit"),
+    ],
+    AttributeError: [
+        (lambda ix, x: setattr(ix, "metric", "ip"), "metric is fixed"),
+        (lambda ix, x: setattr(ix, "refine", 2), "refine is fixed"),
+        (lambda ix, x: setattr(ix, "ntotal", 0), "ntotal counts the vectors"),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("error", "call", "message"),
+    [(error, *case) for error, cases in WRONG_CALLS.items() for case in cases],
 )
-def test_wrong_calls_say_what_is_wrong_and_change_nothing(call, message):
+def test_wrong_calls_say_what_is_wrong_and_change_nothing(error, call, message):
     index = filled("ivf")
     before = index.state_dict()
-    with pytest.raises((ValueError, TypeError, RuntimeError, AttributeError), match=message):
+    with pytest.raises(error, match=message):
         call(index, vectors(4, 2))
     assert_same(index.state_dict(), before)
 

@@ -57,3 +57,11 @@ def test_codes_that_the_index_cannot_use():
         HammingIndex(24).add(codes)
     with pytest.raises(TypeError, match="float vectors, which refine re-ranks by"):
         HammingIndex(16, refine=2).add(codes)
+
+
+def test_reconstruct_returns_the_codes(device):
+    index, codes = HammingIndex(12).to(device), torch.randint(1, 256, (5, 2), dtype=torch.uint8)
+    index.add(codes, [7, 3, 9, 0, 4])
+    assert index.reconstruct([[9], [-1]]).tolist() == [[codes[2].tolist()], [[0, 0]]]
+    with pytest.raises(ValueError, match="id 1 is not in the index"):
+        index.reconstruct([1])

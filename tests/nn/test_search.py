@@ -225,3 +225,10 @@ def test_search_follows_a_side_stream_and_never_waits(kind):
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     assert_same(results, expected)
+
+
+@main_kinds
+def test_one_row_with_a_negative_stride(kind, device):
+    index, row = filled(kind, device), vectors(1, 2)
+    assert_same(index(row.numpy()[::-1]), index(row.to(device)))
+    assert index.add(row.numpy()[::-1], torch.tensor([1]).numpy()[::-1]).tolist() == [1]

@@ -158,7 +158,15 @@ def changed(name, change):
         (changed("largest_id", lambda t: t - 1), "largest_id, which is 896"),
         (changed("codebook", lambda t: t[:, 1:]), "codebook must be"),
         (changed("codebook", lambda t: t.cpu().numpy()), "codebook must be a tensor, got ndarray"),
-        (changed("centroids", lambda t: t.half()), "centroids must be torch.float32"),
+        (changed("codebook", lambda t: t.to("meta")), "codebook must be a dense tensor.*meta"),
+        (changed("codebook", torch.Tensor.to_sparse), "codebook must be a dense tensor.*sparse"),
+        (changed("ids", lambda t: t.to("meta")), "ids must be a dense tensor.*meta"),
+        (changed("codebook", lambda t: t / 0), "codebook must be finite"),
+        (changed("centroids", lambda t: t.sqrt()), "centroids must be finite"),
+        (changed("rotation", lambda t: t.double() * 1e300), "rotation must be finite"),
+        (changed("centroids", lambda t: t.long()), "centroids must be torch.float32"),
+        (changed("nprobe", lambda t: t * 0), "nprobe must be at least 1"),
+        (changed("metric", lambda t: t.flip(0)), "metric must be"),
         (changed("format_version", lambda t: t + 1), "format_version is 2, newer.*upgrade"),
         (changed("k", lambda t: -t), "k must be at least 0"),
         (changed("fitted", lambda t: ~t), "holds 300 rows but is not fitted"),
@@ -177,7 +185,7 @@ def test_a_damaged_state_is_refused_and_changes_nothing(damage, message, device)
         with pytest.raises(RuntimeError, match=message):
             index.load_state_dict(state, strict)
     assert_same(index.state_dict(), before)
-    with pytest.raises((RuntimeError, ValueError), match=message):
+    with pytest.raises(RuntimeError, match=message):
         from_state_dict(state)
 
 

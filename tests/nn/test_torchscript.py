@@ -60,8 +60,7 @@ def test_a_saved_script_keeps_the_whole_interface(kind, device, tmp_path):
             module.add(vectors(3, 4), torch.arange(59, 62), True),
         ]
         seen += [module.ntotal, module(queries), module(queries, 6, torch.arange(500), seen[2])]
-        if "hamming" not in kind:
-            seen.append(module.reconstruct(torch.tensor([60, -1])))
+        seen.append(module.reconstruct(torch.tensor([60, -1])))
         module.reset()
         return [*seen, module.ntotal, module.add(queries), module(queries)]
 
@@ -160,3 +159,52 @@ def test_settings_given_as_numpy_numbers_still_script():
     index, queries = filled("ivf-rotate-refine"), vectors(3, 2)
     index.k, index.nprobe, index.refine, index.dim = np.array([4, 5, 6, index.dim])
     assert_same(torch.jit.script(index)(queries), index(queries))
+
+
+@main_kinds
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16, torch.double])
+def test_a_cast_script_says_so_at_the_next_call(kind, dtype, device):
+    script, x = torch.jit.script(filled(kind, device)).to(dtype), vectors(3, 2, device)
+    for call in (script, script.add):
+        with pytest.raises(torch.jit.Error, match="cast from float32"):
+            call(x)
+
+
+def test_a_script_cast_to_float32_is_as_it_was(device):
+    index, x = filled("ivf-rotate-refine", device), vectors(3, 2, device)
+    script = torch.jit.script(filled("ivf-rotate-refine", device)).float()
+    assert_same((script.add(x), script(x)), (index.add(x), index(x)))
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_a_scripted_layer_may_be_cast(kind, device):
+    (layer, x), (other, _) = module_and_input(kind, device), module_and_input(kind, device)
+    other.load_state_dict(layer.state_dict())
+    x = x.double() if x.is_floating_point() else x
+    torch.testing.assert_close(torch.jit.script(other).double()(x), layer.double()(x))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value", "message"),
+    [
+        ("ivf", "nprobe", 0, "nprobe must be at least 1, got 0"),
+        ("ivf", "k", -1, "k must be at least 0, got -1"),
+        ("ivf-rotate-refine", "k", 2**62, "k must be at most"),
+        ("ivf", "refine", 2, "refine may change only between positive values, got 2"),
+        ("ivf-rotate-refine", "refine", 0, "refine may change only"),
+        ("flat", "refine", -1, "refine may change only"),
+    ],
+)
+def test_a_bad_setting_of_a_script_is_named_at_the_next_call(kind, name, value, message, device):
+    script = torch.jit.script(filled(kind, device))
+    setattr(script, name, value)
+    with pytest.raises(torch.jit.Error, match=message):
+        script(vectors(3, 2, device))
+
+
+def test_a_saved_script_shows_its_fixed_settings_and_refuses_others(tmp_path):
+    torch.jit.script(filled("ivf")).save(tmp_path / "index.pt")
+    script = torch.jit.load(str(tmp_path / "index.pt"))
+    assert (script.dim, script.nlist, script.metric, script.rotate) == (DIM, 8, "l2", False)
+    with pytest.raises(RuntimeError, match="Can't set constant 'metric'"):
+        script.metric = "ip"

@@ -18,6 +18,7 @@ from ops.inputs import (
     quantized_data,
     shifted,
 )
+from ops.scans import assert_forced_scan_ran, counting
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,12 @@ def _problem(op, case, metric, device):
 def check_search(op, case, metric, device):
     __tracebackhide__ = True
     arguments, scores, slack = _problem(op, case, metric, device)
-    assert_top_k(getattr(torch.ops.torchpq, op)(*arguments), scores, slack, case.k, metric)
+    with counting() as counts:
+        found = getattr(torch.ops.torchpq, op)(*arguments)
+    assert_top_k(found, scores, slack, case.k, metric)
+    if case.m * case.dsub <= 6400 and case.nprobe > 0:
+        assert_forced_scan_ran(counts, case, case.data in ("integers", "normal"))
+    return counts
 
 
 def check_probe_and_search(case, metric, device):
@@ -116,10 +122,12 @@ def check_probe_and_search(case, metric, device):
     scores, rows = ops.ivfpq_search(
         queries, probes, centroids, *stored, starts, ends, k, metric, mask
     )
-    found = ops._probe_and_search(
-        queries, centroids, *stored, ids, starts, ends, case.nprobe, k, metric, mask
-    )
+    with counting() as counts:
+        found = ops._probe_and_search(
+            queries, centroids, *stored, ids, starts, ends, case.nprobe, k, metric, mask
+        )
     assert_within(found, (scores, rows, torch.cat([ids, ids.new_tensor([-1])])[rows]))
+    return counts
 
 
 def assert_queries(op, arguments, found, chosen):

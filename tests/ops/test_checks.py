@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from leaks import with_peak
 from ops.checks import assert_nearest, assert_top_k
 
 NAN, INF = torch.nan, torch.inf
@@ -31,3 +32,9 @@ def test_a_wrong_search_is_noticed(scores, rows, fault):
 def test_a_wrong_code_is_noticed(x):
     with pytest.raises(AssertionError, match="codes 1; wanted 0"):
         assert_nearest(torch.tensor([[1]]), torch.tensor([[x]]), torch.tensor([[[0.0], [2.0]]]))
+
+
+def test_a_peak_is_seen_after_a_higher_one(device):
+    for size in (2**28, 2**26):
+        _, peak = with_peak(lambda size=size: torch.ones(size // 4, device=device).sum(), device)
+        assert 0.9 * size < peak < 1.5 * size

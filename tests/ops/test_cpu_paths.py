@@ -1,8 +1,10 @@
 """Each path of the CPU kernels, and inputs built to defeat their bounds.
 
 All paths share one exact score, so they are held to each other bit for bit. The oracle of a search
-is the same search with k equal to the number of rows, in which no bound can rule anything out.
+is the exact method with k equal to the number of rows, in which nothing is ruled out.
 """
+
+from functools import partial
 
 import pytest
 import torch
@@ -11,12 +13,14 @@ import reference
 import torchpq
 from ops.checks import assert_within
 from ops.inputs import both_metrics, make_lists, make_mask, make_probes, random_bytes
+from ops.scans import counting
 
+METHODS = {"exact", "lookup", "product", "wide_bits", "narrow_bits", "bits_in_lanes"}
 pytestmark = pytest.mark.usefixtures("cpu_backend")
 
 # How far one stray value stretches a grid: from no effect to a few levels for all other values.
 stretches = pytest.mark.parametrize("stretch", [1, 30, 1000, 30_000])
-few_or_many = pytest.mark.parametrize("count", [2, 120], ids=["few", "many"])
+few_or_many = pytest.mark.parametrize(("count", "method"), [(2, "lookup"), (120, "product")])
 
 
 @pytest.fixture(params=torchpq.build_info()["instruction_sets"])
@@ -27,9 +31,28 @@ def cpu_backend(request):
     torchpq._C.use_instruction_set(before)
 
 
-def assert_nothing_missed(search, k, rows):
-    scores, found = search(rows)
-    assert_within(search(k), (scores[:, :k], found[:, :k]))
+@pytest.fixture
+def one_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+def by_method(method, search, *arguments):
+    """The result, which no other method had a part in, and the counts."""
+    with counting(method) as counts:
+        found = search(*arguments)
+    assert counts.keys() & METHODS == {method}
+    return found, counts
+
+
+def assert_nothing_missed(method, search, k, rows, must_prune=False):
+    (scores, found), _ = by_method("exact", search, rows)
+    best, counts = by_method(method, search, k)
+    assert_within(best, (scores[:, :k], found[:, :k]))
+    assert not must_prune or 0 < counts["rescored"] < found.numel() / 2
+    return counts
 
 
 # In one or two dimensions a rounding error often points straight at the query: the worst case.
@@ -40,7 +63,8 @@ def assert_nothing_missed(search, k, rows):
 def test_product_bound_on_points(dim, query_scale, stretch, metric):
     points, queries = torch.randn(3000, dim), torch.randn(120, dim) * query_scale
     points[::500] *= stretch
-    assert_nothing_missed(lambda k: torchpq.knn(queries, points, k, metric), 20, len(points))
+    search = partial(torchpq.knn, queries, points, metric=metric)
+    assert_nothing_missed("product", search, 20, len(points), stretch == 1)
 
 
 @both_metrics
@@ -50,13 +74,12 @@ def test_product_bound_on_points(dim, query_scale, stretch, metric):
     ("m", "bits", "dsub"),
     [(2, 8, 1), (1, 10, 2), (5, 4, 1), (3, 6, 2), (1, 9, 3), (1, 8, 4), (7, 2, 1)],
 )
-def test_bounds_on_codes(m, bits, dsub, count, stretch, metric):
+def test_bounds_on_codes(m, bits, dsub, count, method, stretch, metric):
     codebook, queries = torch.randn(m, 2**bits, dsub), torch.randn(count, m * dsub)
     codebook[:, 0] *= stretch
     codes = torchpq.pack_codes(torch.randint(1, 2**bits, (4000, m)), bits)
-    assert_nothing_missed(
-        lambda k: torchpq.pq_search(queries, codebook, codes, k, metric), 20, 4000
-    )
+    search = partial(torchpq.pq_search, queries, codebook, codes, metric=metric)
+    assert_nothing_missed(method, search, 20, 4000, stretch == 1)
 
 
 @both_metrics
@@ -66,74 +89,84 @@ def test_rounding_the_query_is_bounded(dim, metric):
     points = torch.randint(-127, 128, (3000, dim)).float()
     points[::100], points[1::100] = 127, -127
     queries = torch.randn(300, dim) * torch.logspace(1, 4, 300)[:, None]
-    assert_nothing_missed(lambda k: torchpq.knn(queries, points, k, metric), 20, len(points))
+    search = partial(torchpq.knn, queries, points, metric=metric)
+    assert_nothing_missed("product", search, 20, len(points), must_prune=True)
 
 
 @both_metrics
 @few_or_many
-def test_rounding_of_the_score_itself_is_bounded(count, metric):
+def test_rounding_of_the_score_itself_is_bounded(count, method, metric):
     """So far from the origin, float32 ties and swaps rows that real arithmetic tells apart."""
     codebook = torch.randn(8, 256, 2) + (3e6 if metric == "ip" else 0)
     queries = torch.randn(count, 16) * 3e6
     codes = random_bytes(4000, 8)
-    assert_nothing_missed(
-        lambda k: torchpq.pq_search(queries, codebook, codes, k, metric), 20, 4000
-    )
+    search = partial(torchpq.pq_search, queries, codebook, codes, metric=metric)
+    assert_nothing_missed(method, search, 20, 4000)
 
 
 @both_metrics
 @few_or_many
 @pytest.mark.parametrize("scale", [1e-42, 1e-30, 1e-22, 1e18, 1e19, 1e37])
-def test_scores_that_vanish_or_overflow(scale, count, metric):
+def test_scores_that_vanish_or_overflow(scale, count, method, metric):
     codebook, queries = torch.randn(8, 16, 2) * scale, torch.randn(count, 16) * scale
     codes = random_bytes(3000, 4)
-    assert_nothing_missed(
-        lambda k: torchpq.pq_search(queries, codebook, codes, k, metric), 20, 3000
-    )
+    search = partial(torchpq.pq_search, queries, codebook, codes, metric=metric)
+    assert_nothing_missed(method, search, 20, 3000)
 
 
 @both_metrics
 @pytest.mark.parametrize("bits", range(1, 13))
-def test_batch_size_changes_no_bit(bits, metric):
-    """One query takes byte tables, a batch the product, and a few rows the exact scan."""
+def test_neither_method_nor_batch_size_changes_a_bit(bits, metric):
     codebook, queries = torch.randn(37, 2**bits, 3), torch.randn(150, 111)
     codes = random_bytes(6000, -(-37 * bits // 8))
-    scores, rows = torchpq.pq_search(queries, codebook, codes, 5, metric)
-    alone = torchpq.pq_search(queries[7], codebook, codes, 5, metric)
+    search = partial(torchpq.pq_search, k=5, metric=metric)
+    (scores, rows), _ = by_method("product", search, queries, codebook, codes)
+    alone, _ = by_method("lookup", search, queries[7], codebook, codes)
     assert_within(alone, (scores[7], rows[7]))
-    assert_within(torchpq.pq_search(queries[7], codebook, codes[rows[7]], 5, metric)[0], scores[7])
+    few_rows, _ = by_method("exact", search, queries[7], codebook, codes[rows[7]])
+    assert_within(few_rows[0], scores[7])
+    assert_within(search(queries, codebook, codes), (scores, rows))
 
 
 @both_metrics
 @pytest.mark.parametrize("mask", [None, "half"])
 @pytest.mark.parametrize("count", [2, 5, 11])
 @pytest.mark.parametrize(("m", "bits", "dsub"), [(20, 4, 16), (9, 7, 32), (33, 8, 16), (400, 8, 1)])
-def test_queries_that_share_a_tile(m, bits, dsub, count, mask, metric):
-    """Wide codewords make the product dear. Some codebooks are too large for a copy a thread."""
+def test_queries_that_share_a_tile(m, bits, dsub, count, mask, metric, request):
+    """Some codebooks are too large for a copy a thread, and one's tables too large for a team."""
     codebook, queries = torch.randn(m, 2**bits, dsub), torch.randn(count, m * dsub)
     queries[0] = torch.nan
     stored = codebook, random_bytes(9001, -(-m * bits // 8)), 5, metric, make_mask(mask, 9001)
     alone = zip(*(torchpq.pq_search(query, *stored) for query in queries), strict=True)
-    assert_within(torchpq.pq_search(queries, *stored), tuple(map(torch.stack, alone)))
+    wanted = tuple(map(torch.stack, alone))
+    assert_within(by_method("lookup", torchpq.pq_search, queries, *stored)[0], wanted)
+    request.getfixturevalue("one_thread")  # or each query may get a thread of its own
+    found, counts = by_method("lookup", torchpq.pq_search, queries, *stored)
+    assert_within(found, wanted)
+    assert (counts["teams"] > 0) == (m < 400)
 
 
 def test_byte_sums_beyond_16_bits():
     codebook = torch.tensor([[0.0], [1.0]]).repeat(600, 8, 1)
     codes = random_bytes(3000, 300) | 0x11 * (torch.rand(3000, 300) < 0.7).byte()
     queries = torch.rand(1, 600) / 100
-    assert_nothing_missed(lambda k: torchpq.pq_search(queries, codebook, codes, k), 10, 3000)
+    search = partial(torchpq.pq_search, queries, codebook, codes)
+    assert_nothing_missed("lookup", search, 10, 3000, must_prune=True)
 
 
 @both_metrics
-def test_product_widens_in_mid_search(metric):
+def test_product_widens_in_mid_search(metric, one_thread):
+    """Each thread decides for itself. Only AVX-512 has a narrower product to start with."""
     scales = torch.ones(32)
     scales[3] = 3000
     points, queries = torch.randn(5000, 32), torch.randn(400, 32)
     points[::200] *= scales
-    assert_nothing_missed(lambda k: torchpq.knn(queries, points, k, metric), 10, len(points))
+    search = partial(torchpq.knn, queries, points, metric=metric)
+    counts = assert_nothing_missed("product", search, 30, len(points))
+    assert counts["widened"] == (torchpq.build_info()["instruction_set"] == "avx512")
 
 
-@few_or_many
+@pytest.mark.parametrize("count", [2, 120])
 @pytest.mark.parametrize("mask", [None, "half", "few"])
 @pytest.mark.parametrize("period", [1, 16])
 def test_a_sample_that_misleads(period, mask, count):
@@ -141,12 +174,13 @@ def test_a_sample_that_misleads(period, mask, count):
     codes, queries = random_bytes(9000, 32), random_bytes(count, 32) & 0x0F
     codes[::period] &= 0x0F
     queries[1::2] = ~queries[1::2]
-    mask = make_mask(mask, len(codes))
-    wanted = reference.hamming_topk(queries, codes, 1000, mask=mask)
-    assert_within(torchpq.hamming_topk(queries, codes, 1000, mask=mask), wanted)
-    points, centres = codes.float(), queries.float()
-    wanted = reference.knn(centres, points, 1000, mask=mask)
-    assert_within(torchpq.knn(centres, points, 1000, mask=mask), wanted)
+    misleads, mask = period == 16 and mask != "few", make_mask(mask, len(codes))
+    for op, x, rows in (("hamming_topk", queries, codes), ("knn", queries.float(), codes.float())):
+        with counting() as counts:
+            found = getattr(torchpq, op)(x, rows, 1000, mask=mask)
+        assert_within(found, getattr(reference, op)(x, rows, 1000, mask=mask))
+        assert counts["sampled"] == count
+        assert counts["fell_back"] >= count // 2 if misleads else counts["fell_back"] <= count // 20
 
 
 @both_metrics
@@ -160,7 +194,9 @@ def test_early_probes_repeated_later(metric):
         random_bytes(5000, 4),
         *make_lists("ragged", 12, 5000),
     )
-    scores, rows = torchpq.ivfpq_search(*operands, 100, metric)
+    with counting() as counts:
+        scores, rows = torchpq.ivfpq_search(*operands, 100, metric)
+    assert counts["early_probes"] > 0
     assert_within((scores[:, :20], rows[:, :20]), torchpq.ivfpq_search(*operands, 20, metric))
 
 
@@ -174,7 +210,12 @@ def test_hamming_scanners(width, count, mask):
         make_mask(mask, 2100),
     )
     wanted = reference.hamming_topk(queries, codes, 40, mask=mask)
-    assert_within(torchpq.hamming_topk(queries, codes, 40, mask=mask), wanted)
+    vector = {"portable": 16, "avx2": 32, "avx512": 64}[torchpq.build_info()["instruction_set"]]
+    methods = ["bits_in_lanes"] + ["wide_bits"] * (width >= vector)
+    methods += ["narrow_bits"] * (4 <= width < vector and vector % width == 0)
+    for method in methods:
+        found, _ = by_method(method, torchpq.hamming_topk, queries, codes, 40, True, mask)
+        assert_within(found, wanted)
 
 
 @stretches
@@ -188,5 +229,9 @@ def test_encoding_near_the_middle_of_two_codewords(bits, dsub, stretch):
     x = ours.lerp(theirs, 0.5 + torch.randn(1500, 1) * torch.logspace(-7, 0, 1500)[:, None])
     x = x[torch.randperm(len(x))]
     x[::50] *= 100
-    wanted = torch.cat([torchpq.pq_encode(part, codebook) for part in x.split(5)])
-    assert_within(torchpq.pq_encode(x, codebook), wanted)
+    with counting("exact") as counts:
+        wanted = torch.cat([torchpq.pq_encode(part, codebook) for part in x.split(5)])
+    assert not counts.keys() & {"shortcut", "product"}
+    with counting("product") as counts:
+        assert_within(torchpq.pq_encode(x, codebook), wanted)
+    assert counts["product" if dsub == 80 else "shortcut"]

@@ -22,15 +22,16 @@ pytestmark = pytest.mark.cuda
 PATHS = {}
 
 
-def path(scan, check, *arguments):
+def path(scan, check, *arguments, shows=()):
+    """`shows` names counts that must be above 0."""
     name = "-".join([scan, check.__name__, *map(str, arguments)]).replace("torch.", "")
-    PATHS[name] = scan, partial(check, *arguments, "cuda")
+    PATHS[name] = scan, partial(check, *arguments, "cuda"), {scan, *shows} - {"fastest"}
 
 
-def searches(scan, ops, *cases):
+def searches(scan, ops, *cases, shows=()):
     for number, case in enumerate(cases):
         for turn, op in enumerate(ops):
-            path(scan, check_search, op, case, ("l2", "ip")[(number + turn) % 2])
+            path(scan, check_search, op, case, ("l2", "ip")[(number + turn) % 2], shows=shows)
 
 
 CODED = ["pq_search", "ivfpq_search"]
@@ -49,6 +50,11 @@ searches(
     Search(40, 701, 12, 8),
     Search(40, 701, 5, 12, bits=6),
     Search(40, 701, 64, 2, bits=4),
+    shows=["query_tiles", "rescored"],
+)
+searches(
+    "bounded",
+    CODED,
     Search(70, 701, 160, 1),
     Search(70, 701, 128, 2, mask="half"),
     Search(70, 701, 125, 4, bits=6),
@@ -56,6 +62,7 @@ searches(
     Search(70, 301, 96, 16, bits=5),
     Search(20, 101, 99, 32, bits=3),
     Search(20, 101, 99, 64, bits=2),
+    shows=["row_tiles", "rescored"],
 )
 for dtype in FLOATS:
     for scan in ("exact", "bounded"):
@@ -69,8 +76,12 @@ searches(
     Search(70, 20_001, 32, 1, k=100, data="normal"),
     Search(70, 20_001, 16, 2, k=1500),
     *(Search(300, 12_001, 40, 8, k=2, data=kind) for kind in ("normal", "duplicates")),
-    *(Search(40, 9001, 8, 4, data=kind) for kind in ("equal_rows", "nan")),
+    shows=["rescored"],
 )
+searches("bounded", EVERY, Search(2000, 60_001, 8, 4, data="normal"), shows=["sampled"])
+searches("bounded", ["pq_search"], Search(70, 20_001, 16, 2, k=1000), shows=["rescored_by_table"])
+handed_back = [Search(40, 9001, 8, 4, data=kind) for kind in ("equal_rows", "nan")]
+searches("bounded", EVERY, *handed_back, shows=["fell_back"])
 searches("bounded", ["ivfpq_search"], Search(4, 9001, 4, 4, lists=33_000, nprobe=99))
 # Each scorer of the exact scan, and each way to select.
 searches(
@@ -85,8 +96,8 @@ searches(
     Search(2, 40, 5, 3, bits=16),
     Search(1, 60_001, 4, 2, k=100, data="normal"),
     Search(2, 9001, 4, 2, k=2049, data="equal_rows"),
-    Search(1, 20_001, 4, 2, k=17_000),
 )
+searches("exact", CODED, Search(1, 20_001, 4, 2, k=17_000), shows=["later_rounds"])
 searches("exact", ["ivfpq_search"], Search(300, 701, 4, 2, lists=50, nprobe=40, probes="untidy"))
 for scan in ("exact", "bounded"):
     path(scan, check_probe_and_search, Search(20, 701, 8, 4, k=600), "l2")
@@ -94,7 +105,7 @@ for scan in ("exact", "bounded"):
 for width in (7, 23, 24, 32, 96, 200):
     path("bounded", hamming.check_hamming, Hamming(70, 1501, width, mask="half"))
     path("exact", hamming.check_hamming, Hamming(1, 1501, width))
-    path("exact", hamming.check_hamming, Hamming(60, 40_001, width))
+    path("exact", hamming.check_hamming, Hamming(60, 40_001, width), shows=["stored_distances"])
 for k in (100, 30_000):
     path("exact", hamming.check_hamming, Hamming(1, 30_001, 8, k, sorted=False))
 
@@ -126,9 +137,10 @@ for dtype in (*FLOATS, torch.float64):
 
 def follow(name):
     __tracebackhide__ = True
-    scan, check = PATHS[name]
+    scan, check, shown = PATHS[name]
     with cuda_scan(scan):
-        check()
+        counts = check()
+    assert all(counts[name] > 0 for name in shown), counts
 
 
 @pytest.mark.parametrize("name", PATHS)

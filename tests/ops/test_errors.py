@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
-from ops.samples import OPS, call, every_op, sample, tensors_in
+import torchpq
+from ops.samples import OPS, PUBLIC_OPS, call, changed, every_op, sample, tensors_in
 
 SEARCHES = ["knn", "pq_search", "ivfpq_search", "hamming_topk", "_probe_and_search"]
 WITH_CODEBOOK = ["pq_encode", "pq_decode", "adc_table", "pq_search", "ivfpq_search"]
@@ -105,3 +107,36 @@ def test_mixed_devices(op):
     for name, tensor in tensors_in(arguments).items():
         with pytest.raises(RuntimeError, match=r"must be on (cpu|cuda:0) like .* got (cpu|cuda:0)"):
             call(op, arguments | {name: tensor.cpu()})
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "spoil"),
+    [
+        pytest.param(op, name, spoil, id=f"{op}-{name}-{number}")
+        for number, (ops, name, spoil, message) in enumerate(FAULTS)
+        for op in ops
+        if message != "out of memory"
+    ],
+)
+def test_a_fake_kernel_refuses_what_the_real_one_does(op, name, spoil):
+    arguments = sample(op, "cpu")
+    arguments[name] = spoil(arguments[name])
+    with FakeTensorMode() as mode, pytest.raises(RuntimeError, match=f"torchpq::{op}: {name} must"):
+        call(op, changed(arguments, mode.from_tensor))
+
+
+@every_op
+def test_one_argument_on_the_meta_device_is_named(op, device):
+    arguments = sample(op, device)
+    tensors = tensors_in(arguments)
+    for name in tensors if len(tensors) > 1 else []:
+        with pytest.raises(RuntimeError, match=f"{op}: {name} must be on {device}.* got meta"):
+            call(op, arguments | {name: tensors[name].to("meta")})
+    shapes = [(x.shape, x.dtype) for x in call(op, changed(arguments, lambda x: x.to("meta")))]
+    assert shapes == [(x.shape, x.dtype) for x in call(op, arguments)]
+
+
+@pytest.mark.parametrize("op", [op for op in SEARCHES if op in PUBLIC_OPS])
+def test_a_twin_names_a_k_beyond_int64(op):
+    with pytest.raises(ValueError, match=r"k must be below 2\*\*63"):
+        call(op, sample(op, "cpu") | {"k": 2**70}, torchpq)

@@ -11,6 +11,7 @@ import torch
 import reference
 from ops.checks import FLOATS, assert_within
 from ops.inputs import Case, cases, make_mask, moved, random_bytes, shifted
+from ops.scans import assert_forced_scan_ran, counting
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,13 @@ def problem(case, device):
 def check_hamming(case, device):
     __tracebackhide__ = True
     arguments, wanted = problem(case, device)
-    distances, rows = torch.ops.torchpq.hamming_topk(*arguments)
+    with counting() as counts:
+        distances, rows = torch.ops.torchpq.hamming_topk(*arguments)
     assert (distances.dtype, rows.dtype) == (torch.int32, torch.int64)
     assert_within((distances, rows), wanted, what="queries")
+    if case.bytes <= 800:
+        assert_forced_scan_ran(counts, case, case.data == "random" and case.bytes >= 4)
+    return counts
 
 
 def variants(q):

@@ -1,11 +1,11 @@
 """Small inputs that break libraries of this kind, with answers worked out by hand."""
 
 import math
-import resource
 
 import pytest
 import torch
 
+from leaks import with_peak
 from ops.checks import assert_within
 from ops.inputs import shifted
 
@@ -116,14 +116,9 @@ def test_one_huge_list(queries, corners):
     starts, ends = (lists > 500) * 20_000, (lists >= 500) * 20_000
     centroids, codes = corners.query.new_zeros(1024, 2), corners.codes[:1].repeat(20_000, 1)
     asked = corners.query.expand(queries, 2), lists.expand(queries, -1)
-    if codes.is_cuda:
-        torch.cuda.reset_peak_memory_stats()
-    peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    _, rows = ops.ivfpq_search(*asked, centroids, corners.codebook, codes, starts, ends, 100)
-    if codes.is_cuda:  # 64 queries by all probes by the longest list would take 5 GB
-        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 2**30
-    else:
-        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_kib <= 2**20
+    stored = centroids, corners.codebook, codes, starts, ends
+    (_, rows), peak = with_peak(lambda: ops.ivfpq_search(*asked, *stored, 100), corners.device)
+    assert peak <= 2**30  # 64 queries by all probes by the longest list would take 5 GB
     assert_within(rows, lists[:100].expand(queries, -1))
 
 
@@ -166,3 +161,20 @@ def test_tail_bytes_at_an_odd_address(width, backend):
     query, code = torch.zeros(2, 1, width, dtype=torch.uint8, device=backend)
     code[0, -1] = 255
     assert ops.hamming_topk(shifted(query), shifted(code), 1)[0].item() == 8
+
+
+def test_every_float16_is_read_right_when_denormals_are_flushed(backend):
+    every = torch.arange(-(2**15), 2**15).short().view(torch.float16)[:, None].to(backend)
+    wanted, one = every.double()[:, 0], torch.ones(1, 1, 1, device=backend)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the mode is the calling thread's
+    assert torch.set_flush_denormal(True)
+    try:
+        norms, signs = ops.l2norm(every), ops.lsh_encode(every)
+        scores, rows = ops.knn(one[0], every, len(every), "ip")
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(norms.double(), wanted.abs(), rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(signs[:, 0] > 0, wanted > 0)
+    assert torch.equal(scores[rows >= 0].double(), wanted[rows[rows >= 0]])

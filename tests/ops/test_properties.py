@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import reference
 from ops.checks import FLOATS, assert_nearest, assert_top_k, assert_within, rounding_slack
 from ops.inputs import KINDS, make_mask, moved, quantized_data, random_bytes, shifted, strided
+from ops.scans import counting, cuda_scan
 from ops.searches import Search, scores_and_slack, search_arguments
 
 ops = torch.ops.torchpq
@@ -99,7 +100,10 @@ def test_searches(draw, device):
 
 @drawn(25)
 def test_the_bound_prunes_no_winner(draw, device):
-    check_drawn_search(draw, draw(pruned_searches), device)
+    case = draw(pruned_searches)
+    with cuda_scan("bounded"), counting("product") as counts:
+        check_drawn_search(draw, case, device)
+    assert counts["product" if device == "cpu" else "bounded"]
 
 
 @drawn(40)
@@ -139,7 +143,9 @@ def test_the_bound_rules_out_no_nearest_codeword(draw, device):
     )  # enough for a bound to pay
     kind, m, dsub = draw(st.sampled_from(KINDS)), draw(st.integers(1, 4)), draw(st.integers(1, 18))
     x, codebook, _ = moved(quantized_data(kind, rows, 1, m, 8, dsub), device)
-    assert_nearest(ops.pq_encode(draw(layouts)(x), codebook).long(), x, codebook)
+    with counting() as counts:
+        assert_nearest(ops.pq_encode(draw(layouts)(x), codebook).long(), x, codebook)
+    assert device == "cuda" or dsub == 1 or counts["shortcut"]
 
 
 @drawn(30)

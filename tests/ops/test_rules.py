@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -147,3 +148,34 @@ def test_python_twin(op):
     arguments = sample(op, "cpu")
     assert getattr(torchpq, op).__doc__
     assert_within(call(op, arguments, torchpq), call(op, arguments))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("op", PUBLIC_OPS)
+def test_a_twin_scripts_and_compiles(op):
+    twin, arguments = getattr(torchpq, op), sample(op, "cpu")
+    for graph in (torch.jit.script(twin), torch.compile(twin, backend="eager", fullgraph=True)):
+        torch.testing.assert_close(graph(**arguments), twin(**arguments))
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("op", PUBLIC_OPS)
+def test_a_twin_takes_numpy_arrays(op, device):
+    def backwards(x):
+        return np.flip(x.cpu().flip(0).numpy(), 0)
+
+    arguments = sample(op, device)
+    wanted, twin = call(op, arguments), getattr(torchpq, op)
+    assert_within(call(op, changed(arguments, backwards), torchpq), [x.cpu() for x in wanted])
+    for name, tensor in tensors_in(arguments).items():
+        found = twin(*(arguments | {name: backwards(tensor)}).values())
+        torch.testing.assert_close(
+            found, twin(**arguments), check_device=len(tensors_in(arguments)) > 1
+        )
+
+
+def test_arrays_with_strides_that_numpy_overlooks():
+    x = np.array([[3.0, 4.0]], np.float32)
+    record = np.array([((3, 4), 0)], [("x", np.float32, 2), ("tag", np.uint8)])
+    for odd in (x[::-1], record["x"], x.astype(np.longdouble)):
+        assert torchpq.l2norm(odd).tolist() == [5]

@@ -1,13 +1,15 @@
 """Registers what the op library cannot through the stable ABI, from an op's layouts."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from torchpq import _library  # noqa: F401  (defines the ops)
+from torchpq._arguments import as_tensor, checked_int
 from torchpq._ops.layouts import FakeCall, Layout
 
 Twin = TypeVar("Twin", bound=Callable[..., Any])
@@ -58,4 +60,27 @@ def declare(name: str, *outputs: str, **inputs: str) -> Callable[[Twin], Twin]:
     torch.library.register_vmap(op, vmap_rule, lib=_rules)
     # Without this, outputs get a grad_fn that warns in backward.
     _rules.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    return lambda twin: twin
+    return lambda twin: _taking_arrays(twin, names, layouts)
+
+
+def _taking_arrays(twin: Twin, names: list[str], layouts: dict[str, Layout]) -> Twin:
+    """Looks at the arguments only once the dispatcher refuses them, to keep short calls fast."""
+
+    @wraps(twin)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return twin(*args, **kwargs)
+        except RuntimeError:
+            given = dict(zip(names, args, strict=False)) | kwargs
+            for name, value in given.items():
+                if type(value) is int and name not in layouts:
+                    checked_int(name, value, -(2**63))
+            tensors = {name: x for name, x in given.items() if name in layouts and x is not None}
+            arrays = [name for name, x in tensors.items() if not isinstance(x, Tensor)]
+            if not arrays:
+                raise
+        device = next((x.device for x in tensors.values() if isinstance(x, Tensor)), "cpu")
+        return twin(**given | {name: as_tensor(name, given[name]).to(device) for name in arrays})
+
+    call.__prepare_scriptable__ = lambda: twin  # type: ignore[attr-defined]
+    return cast(Twin, call)

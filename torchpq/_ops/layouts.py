@@ -60,8 +60,12 @@ class FakeCall:
         torch._check(holds, message)
 
     def take(self, name: str, x: Tensor, layout: Layout) -> None:
-        device = self.first.device
-        self.check(x.device == device, name, f"on {device} like {self.first_name}", x.device)
+        if x.device != self.first.device:
+            pair = sorted(
+                [(name, x), (self.first_name, self.first)], key=lambda it: not it[1].is_meta
+            )
+            (stray, there), (other, here) = pair
+            self.check(False, stray, f"on {here.device} like {other}", there.device)
         spare = x.dim() - len(layout.sizes)
         has_rank = spare >= 0 if layout.leading else spare == 0
         self.check(has_rank and x.dtype in layout.dtypes, name, layout.text, x)

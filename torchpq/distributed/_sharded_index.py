@@ -1,5 +1,6 @@
 """One index over several processes."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,9 +9,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from torchpq._arguments import Array, as_array, as_ids, as_tensor, checked_int
+from torchpq._arguments import (
+    Array,
+    as_array,
+    as_id_set,
+    as_ids,
+    as_tensor,
+    checked_int,
+    is_distributed,
+)
 from torchpq._kmeans import seeded
-from torchpq.distributed._exchange import Message, exchange
+from torchpq.distributed._exchange import Message, exchange, gathered
 from torchpq.nn import _fitting
 from torchpq.nn._indexes.gradients import is_tracked
 from torchpq.nn._indexes.shard import Shard
@@ -46,16 +55,26 @@ class ShardedIndex(nn.Module):
         self.index: Any = index
         self.group = group
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedIndex":
+        """The copy belongs to the same process group."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        memo[id(self.group)] = self.group
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
     @property
     def ntotal(self) -> int:
         """The number of vectors on all ranks."""
-        return sum(self._from_each_rank(lambda: self.index.ntotal))
+        return sum(gathered(lambda: self.index.ntotal, self.group))
 
     def fit(self, x: Any, *, seed: int = 0, progress: bool | None = None) -> "ShardedIndex":
         """Learns one quantizer, on the first rank, from a sample of all ranks' ``x [N, dim]``."""
         index, shard, rank = self.index, Shard(self.index), dist.get_rank(self.group)
         self._check_settings()
-        counts = self._from_each_rank(lambda: len(shard.training_rows(x)))
+        x = (
+            as_array("x", x) if is_distributed(x) else x
+        )  # collective, so not where a rank may skip it
+        counts = gathered(lambda: len(shard.training_rows(x)), self.group)
         wanted = _fitting.sample_rows(getattr(index, "nlist", 0), 2 ** getattr(index, "bits", 8))
 
         def send_sample() -> list[Message]:
@@ -86,6 +105,7 @@ class ShardedIndex(nn.Module):
         Automatic ids are handed out in rank order. ``replace`` also reaches other ranks' vectors.
         """
         index, shard, rank = self.index, Shard(self.index), dist.get_rank(self.group)
+        x = as_array("x", x) if is_distributed(x) else x
 
         def announce() -> Message:
             count = math.prod(as_array("x", x).shape[:-1])
@@ -111,10 +131,10 @@ class ShardedIndex(nn.Module):
 
     def remove(self, ids: Array) -> int:
         """Removes the ids that any rank names, and returns how many vectors went in all."""
-        calls = self._exchange(lambda: {"ids": as_ids("ids", ids, self._device).flatten()})
+        calls = self._exchange(lambda: {"ids": as_id_set("ids", ids, self._device).flatten()})
         named = torch.cat([call["ids"] for call in calls])
         with Shard(self.index).editing():
-            return sum(self._from_each_rank(lambda: self.index.remove(named)))
+            return sum(gathered(lambda: self.index.remove(named), self.group))
 
     def reset(self) -> None:
         """Empties the index and restarts automatic ids at 0. The fit is kept."""
@@ -168,8 +188,7 @@ class ShardedIndex(nn.Module):
         return shard.merge(answers, as_tensor("queries", queries).to(shard.device), count)
 
     def _check_settings(self) -> None:
-        settings: list = [None] * dist.get_world_size(self.group)
-        dist.all_gather_object(settings, Shard(self.index).settings, self.group)
+        settings = gathered(lambda: Shard(self.index).settings, self.group)
         for rank, theirs in enumerate(settings):
             if theirs != settings[0]:
                 raise ValueError(
@@ -183,6 +202,3 @@ class ShardedIndex(nn.Module):
 
     def _exchange(self, write: Callable[[], Message | Sequence[Message]]) -> list[Message]:
         return exchange(write, self._device, self.group)
-
-    def _from_each_rank(self, count: Callable[[], int]) -> list[int]:
-        return [int(m["count"]) for m in self._exchange(lambda: {"count": torch.tensor(count())})]

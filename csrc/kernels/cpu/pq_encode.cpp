@@ -117,6 +117,7 @@ void encode_in_lanes(const CpuContext& context, const PqEncode& args) {
   const Codebook& book = args.codebook;
   std::optional<Shortcut> shortcut;
   if (Shortcut::pays(book, args.rows)) shortcut.emplace(context, book);
+  tally("shortcut", shortcut ? 1 : 0);
 
   const int64_t subs = std::min(book.m, round_up(ceil_div(kSlabWidth, book.dsub), kSubsPerByte));
   const int64_t across = ceil_div(book.m, subs);

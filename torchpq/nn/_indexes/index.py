@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torchpq._arguments import Array, as_array, as_ids, as_tensor, checked_int, dtype_of
+from torchpq._arguments import Array, as_array, as_id_set, as_ids, as_tensor, checked_int, dtype_of
 from torchpq._inputs import chunk_at, chunk_starts
 from torchpq.nn._indexes.ids import holds, rows_of
 from torchpq.nn._indexes.members import Member
@@ -30,6 +30,10 @@ class Index(Module):
         self.ntotal = 0  # an attribute, as a saved script loses its properties
 
     # What a subclass defines.
+
+    def _check_intact(self) -> None:
+        """Raises if something has been done to the index that it could not refuse at the time."""
+        raise NotImplementedError
 
     def _check_input(self, name: str, shape: list[int], dtype: torch.dtype) -> None:
         raise NotImplementedError
@@ -61,6 +65,8 @@ class Index(Module):
         if not torch.jit.is_scripting():
             if not isinstance(queries, Tensor):
                 queries = as_tensor("queries", queries).to(self._device())
+            elif type(queries) is not Tensor:
+                queries = as_tensor("queries", queries)
             if not (k is None or isinstance(k, (int, torch.SymInt)) or torch.jit.is_tracing()):
                 k = checked_int("k", k, 0)
         mask, barred = self._filters(queries, allow, exclude)
@@ -80,7 +86,7 @@ class Index(Module):
         return mask, None if exclude is None else self._barred_ids(exclude, queries)
 
     def _allowed_rows(self, allow: Tensor) -> Tensor:
-        ids = as_ids("allow", allow, self._device())
+        ids = as_id_set("allow", allow, self._device())
         if ids.dim() != 1:
             raise ValueError(
                 f"allow must be 1-D, the same ids for every query, got shape {list(ids.shape)}; "
@@ -89,7 +95,7 @@ class Index(Module):
         return self._holds(ids)
 
     def _barred_ids(self, exclude: Tensor, queries: Tensor) -> Tensor:
-        ids = as_ids("exclude", exclude, self._device())
+        ids = as_id_set("exclude", exclude, self._device())
         fits = 1 <= ids.dim() <= queries.dim()
         if not torch.jit.is_scripting() and fits and torch.jit.is_tracing():
             return _no_wider_than_traced(ids, operator.index(ids.size(-1)))
@@ -146,6 +152,7 @@ class Index(Module):
         return self._add(x, ids, replace, progress)
 
     def _add(self, x: Array, ids: Array | None, replace: bool, progress: bool | None) -> Tensor:
+        self._check_intact()
         self._check_input("x", list(x.shape), dtype_of(x))
         new_ids, stale = self._claim(ids, list(x.shape[:-1]), replace)
         x, device = x.reshape(-1, x.shape[-1]), self._device()
@@ -218,7 +225,7 @@ class Index(Module):
         return self._remove(ids)
 
     def _remove(self, ids: Array) -> int:
-        rows = self._rows_holding(as_ids("ids", ids, self._device()).flatten())
+        rows = self._rows_holding(as_id_set("ids", ids, self._device()).flatten())
         self._storage.delete(rows)
         self.ntotal = self._storage.count()
         return rows.numel()
@@ -242,7 +249,7 @@ class Index(Module):
             return change(*arguments)
 
     def _editing(self) -> AbstractContextManager[None]:
-        self._storage.heed_recordings()
+        self._storage.note_sharing()
         return super()._editing()
 
     def _check_empty(self) -> None:
@@ -284,9 +291,9 @@ class Index(Module):
         return {key: rows[key] for key in self._content_keys()}
 
     def _load_contents(self, state: StateReader, assign: bool) -> None:
-        device = next(iter(self._learned().values())).device
-        self._adopt(read_rows(state, self._storage, "nlist" in self._SETTINGS, device))
-        self._storage.make_own()
+        otherwise = state.tensor("ids", torch.int64, [None]) if assign else self._storage.ends
+        device = next(iter(self._learned().values()), otherwise).device
+        self._adopt(read_rows(state, self._storage, "nlist" in self._SETTINGS, device, assign))
 
     def _adopt(self, rows: dict[str, Any]) -> None:
         self._storage.adopt(rows)

@@ -30,6 +30,7 @@ class Shard:
     def __init__(self, index: VectorIndex) -> None:
         self._index, self.device = index, index._device()
         self.settings, self.largest_id = index._settings(), index._storage.largest_id
+        self.row_keys = index._content_keys()  # of the state
         self.learned, self.set_fit = index._learned, index._set_fit
 
     def training_rows(self, x: Any) -> Array:

@@ -11,7 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchpq._arguments import Array, as_floats, check_device, check_width
+from torchpq._arguments import (
+    Array,
+    as_floats,
+    check_device,
+    check_fits,
+    check_width,
+    is_distributed,
+)
 from torchpq._inputs import finite_floats, first_bad_row
 from torchpq._kmeans import seeded
 from torchpq.nn import _fitting
@@ -36,11 +43,12 @@ def _nearest(x: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
 class VectorIndex(Index):
     dim: int
     refine: int
+    nprobe: int  # with lists
     center, centroids, rotation = Member(), Member(), Member()
 
     def __init__(self, arguments: Mapping[str, Any], needs_fit: bool) -> None:
         super().__init__(arguments)
-        self._needs_fit = needs_fit
+        self._needs_fit, self._was_sharded = needs_fit, False
         self._metric = getattr(self, "metric", "ip")  # of the float scores
         self._op_metric = "l2" if self._metric == "l2" else "ip"
         for name in ("center", "centroids", "rotation"):
@@ -73,12 +81,56 @@ class VectorIndex(Index):
         """The scores of ``_scan`` with their gradient, if they have one."""
         return scores
 
-    # Vectors on their way in.
+    # Checks.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # FSDP puts a whole tensor back for the length of a forward, so this must be remembered.
+        if is_distributed(value) and self._keeps_dtype(name):
+            self._was_sharded = True
+        super().__setattr__(name, value)
+
+    def _check_intact(self) -> None:
+        if self._was_sharded:
+            raise RuntimeError(
+                "this index's codebook was sharded; under FSDP2, pass the parameters of an index "
+                "to fully_shard as ignored_params"
+            )
+        is_cast = False
+        if hasattr(self, "codebook"):
+            is_cast = self.codebook.dtype != torch.float32
+        if torch.jit.is_scripting():
+            is_cast = is_cast or self._storage.extent.dtype != torch.float32
+            if hasattr(self, "nprobe"):  # noqa: SIM102  (TorchScript must see this test alone)
+                if self.nprobe < 1:
+                    raise ValueError(f"nprobe must be at least 1, got {self.nprobe}")
+            if self.refine < 0 or (self.refine > 0) != ("vectors" in self._storage.columns()):
+                raise ValueError(
+                    f"refine may change only between positive values, got {self.refine}"
+                )
+        if is_cast:
+            raise RuntimeError(
+                "this index was cast from float32, which spoils its codebook or centre; load it "
+                "again. Cast a model before scripting it, which leaves its indexes as they are"
+            )
+
+    def _check_k(self, k: int, queries: Tensor, slot_bytes: int) -> None:
+        if k < 0:
+            raise ValueError(f"k must be at least 0, got {k}")
+        each = max(1, self.refine)
+        if k > 4096 // each:
+            if k > (1 << 62) // each:
+                raise ValueError(f"k must be at most {(1 << 62) // each}, got {k}")
+            if not torch.jit.is_scripting() and not torch.compiler.is_compiling():
+                count = queries.shape[:-1].numel()
+                purpose = f"A search with k={k} and {count} queries"
+                check_fits(purpose, count * k * each * slot_bytes, queries.device)
 
     def _check_input(self, name: str, shape: list[int], dtype: torch.dtype) -> None:
         if self._needs_fit and not self._fitted:
             raise RuntimeError("this index is not fitted; call fit(x) or load a state dict first")
         check_width(name, shape, self.dim)
+
+    # Vectors on their way in.
 
     def _prepared(self, name: str, x: Tensor) -> Tensor:
         floats = as_floats(name, x)
@@ -114,6 +166,7 @@ class VectorIndex(Index):
 
         ``x`` is a tensor or a NumPy array on any device. A failed call changes nothing.
         """
+        self._check_intact()
         self._check_empty()
         rng, nlist, bits = seeded(seed), getattr(self, "nlist", 0), getattr(self, "bits", 0)
         purpose = f"for nlist={nlist}" if nlist > 2**bits else f"for bits={bits}"
@@ -139,10 +192,11 @@ class VectorIndex(Index):
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The prepared queries, and the scores, rows and ids that are best by their codes."""
         if not torch.jit.is_tracing():  # a trace would warn about each size that is compared
+            self._check_intact()
             self._check_input("queries", list(queries.shape), queries.dtype)
             check_device("queries", queries, self._device())
-            if k < 0:
-                raise ValueError(f"k must be at least 0, got {k}")
+            # A score, a row and an id, and as much twice more for sorting them again.
+            self._check_k(k, queries, 20 if self.refine == 0 and barred is None else 60)
         prepared, wanted = self._prepared("queries", queries), k * max(1, self.refine)
         spare = 0 if barred is None else barred.size(-1)
         scores, rows, ids = self._scan(self._placed(prepared), wanted + spare, mask)
@@ -168,6 +222,7 @@ class VectorIndex(Index):
 
         They are differentiable in the codebook. An absent id raises.
         """
+        self._check_intact()
         rows = self._present_rows(ids)
         vectors = self._decode({name: x[rows] for name, x in self._storage.columns().items()})
         if self.centroids is not None:

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from torchpq._arguments import checked_int
+from torchpq._arguments import as_tensor, checked_int
 from torchpq._inputs import chunks, finite_floats
 from torchpq.nn._fitting import codebook_shape, learn_quantizer
 from torchpq.nn._geometry import decoded
 from torchpq.nn._layers.replacing import check_plain_layer
+from torchpq.nn._state.format import StateReader
 from torchpq.nn._state.module import Module, public
-from torchpq.nn._state.settings import Bits, Row, Size
+from torchpq.nn._state.settings import Bits, Count, Row, Size
 
 
 @public
@@ -33,7 +34,7 @@ class PQEmbedding(Module):
 
     def __init__(
         self,
-        num_embeddings: Size,
+        num_embeddings: Count,
         embedding_dim: Size,
         m: Size,
         bits: Bits = 8,
@@ -63,7 +64,7 @@ class PQEmbedding(Module):
     ) -> "PQEmbedding":
         """Compresses each row of ``embedding`` to ``m`` codes, on its device and in its dtype."""
         check_plain_layer("embedding", embedding, nn.Embedding)
-        weight, padding_idx = embedding.weight.detach(), embedding.padding_idx
+        weight, padding_idx = as_tensor("weight", embedding.weight.detach()), embedding.padding_idx
         if embedding.max_norm is not None:
             weight = weight.renorm(embedding.norm_type, 0, embedding.max_norm)
         module = cls(len(weight), weight.size(1), m, bits, padding_idx=padding_idx).to(
@@ -88,7 +89,8 @@ class PQEmbedding(Module):
             raise RuntimeError("this PQEmbedding is empty; use from_embedding or load a state dict")
         vectors = decoded(nn.functional.embedding(input, self.codes), self.codebook, self.bits)
         if self.padding is not None and self.padding_idx is not None:
-            return torch.where((input == self.padding_idx).unsqueeze(-1), self.padding, vectors)
+            padding = self.padding.to(vectors.dtype)  # FSDP casts parameters alone
+            return torch.where((input == self.padding_idx).unsqueeze(-1), padding, vectors)
         return vectors
 
     @property
@@ -98,3 +100,12 @@ class PQEmbedding(Module):
 
     def _keeps_dtype(self, name: str) -> bool:
         return name == "codes"
+
+    def _is_vital(self, name: str) -> bool:
+        return name in ("codebook", "codes", "padding")
+
+    def _load_header(self, state: StateReader) -> None:
+        super()._load_header(state)
+        if self.num_embeddings != len(self.codes):
+            saved = state.tensor("codes", torch.uint8, [self.num_embeddings, self.codes.size(1)])
+            self.codes = torch.empty_like(saved, device=self.codes.device)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from torchpq._arguments import check_device, check_width
+from torchpq._arguments import as_tensor, check_device, check_width
 from torchpq._inputs import chunk_rows
 from torchpq._kmeans import seeded
 from torchpq.nn._fitting import random_rotation
@@ -88,10 +88,11 @@ class ShortlistLinear(Module):
         """Hashes the rows again. Call it once training has changed the weights."""
         device = self.weight.device
         with self._editing(), torch.autocast(device.type, enabled=False):
-            bias = self.weight.new_zeros(self.out_features) if self.bias is None else self.bias
+            weight, bias = as_tensor("weight", self.weight), self.bias
+            bias = weight.new_zeros(len(weight)) if bias is None else as_tensor("bias", bias)
             bias = bias.clamp_min(bias.max() - _BIAS_RANGE)
             step = chunk_rows(max(self.in_features, self.hash_bits), device)
-            pieces = list(zip(self.weight.split(step), bias.split(step), strict=True))
+            pieces = list(zip(weight.split(step), bias.split(step), strict=True))
             mean = sum(_joined(*piece).sum(0) for piece in pieces) / self.out_features
             scatter = torch.zeros([self.in_features + 1] * 2, dtype=torch.float64, device=device)
             for piece in pieces:
@@ -123,7 +124,8 @@ class ShortlistLinear(Module):
         if not torch.jit.is_tracing():  # a trace would warn about each size that is compared
             check_device("the input", h, self.codes.device)
             check_width("the input", list(h.shape), self.in_features)
-        projected = nn.functional.linear(h.detach().float(), self.projection, self.offset)
+        projection, offset = self.projection.float(), self.offset.float()  # a script may be cast
+        projected = nn.functional.linear(h.detach().float(), projection, offset)
         _, ids = torch.ops.torchpq.hamming_topk(
             torch.ops.torchpq.lsh_encode(projected),
             self.codes,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpq.nn._state.format import StateError, StateReader
+from torchpq.nn._state.format import StateError, StateReader, is_borrowed
 from torchpq.nn._state.module import KINDS
 
 
@@ -24,7 +24,8 @@ def _where_to_look(state: Mapping[Any, Any]) -> str:
 def from_state_dict(state: Mapping[str, Tensor], prefix: str = "") -> torch.nn.Module:
     """The module that ``state`` was taken from, on the device of its tensors.
 
-    ``prefix``, such as ``"memory."``, picks a module out of the state of a larger model.
+    ``prefix``, such as ``"memory."``, picks a module out of the state of a larger model. The
+    rows of a memory-mapped state stay in its file until the module is first changed.
     """
     if not isinstance(state, Mapping):
         raise TypeError(
@@ -42,8 +43,11 @@ def from_state_dict(state: Mapping[str, Tensor], prefix: str = "") -> torch.nn.M
         kind = KINDS[name]
         module = kind(**{key: reader.setting(key, how) for key, how in kind._SETTINGS.items()})
     own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-    for key in module._learned():
-        if isinstance(own.get(key), Tensor):  # anything else is refused by name below
-            own[key] = own[key].detach().clone(memory_format=torch.contiguous_format)
+    for key, like in module._learned().items():
+        saved = reader.like(key, like).detach()
+        stays_in_file = (
+            not saved.is_floating_point() and saved.is_contiguous() and is_borrowed(saved)
+        )
+        own[key] = saved if stays_in_file else saved.clone(memory_format=torch.contiguous_format)
     module.load_state_dict(own, assign=True)
     return module

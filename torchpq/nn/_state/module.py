@@ -5,11 +5,13 @@ from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from torchpq._arguments import is_distributed
 from torchpq.nn._state import pickles
 from torchpq.nn._state.changes import transaction, will_write
-from torchpq.nn._state.format import VERSION, StateError, StateReader, stored
+from torchpq.nn._state.checkpoint_keys import CheckpointKeys, StandIn
+from torchpq.nn._state.format import VERSION, StateError, StateReader, finite, is_borrowed, stored
 from torchpq.nn._state.settings import Setting, declared_by
 
 Self = TypeVar("Self", bound="Module")
@@ -20,13 +22,16 @@ def public(kind: type[Self]) -> type[Self]:
     """Marks a class that states and pickles name, and whose constructor declares its settings."""
     kind.__module__ = "torchpq.nn"
     kind._KIND, kind._SETTINGS = kind, declared_by(kind)
+    # A script checks no assignment, but refuses one to these.
+    kind.__constants__ = [name for name, it in kind._SETTINGS.items() if not it.may_change(1)]
     KINDS[kind.__name__] = kind
     return kind
 
 
-class Module(nn.Module):
+class Module(CheckpointKeys):
     _KIND: ClassVar[type["Module"]]  # the public class, also for a user's subclass of it
     _SETTINGS: ClassVar[dict[str, Setting]]
+    __constants__: ClassVar[list[str]]
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """Makes each setting among the constructor's ``locals()`` an attribute."""
@@ -40,6 +45,10 @@ class Module(nn.Module):
     def _keeps_dtype(self, name: str) -> bool:
         """Whether casting the module leaves this parameter or buffer as it is."""
         return False
+
+    def _is_vital(self, name: str) -> bool:
+        """Whether a state must hold this tensor, and finite. Others load as in PyTorch."""
+        return self._keeps_dtype(name) or name == "codebook"
 
     def _content_keys(self) -> list[str]:
         """The keys of any state beyond the header, the parameters and the persistent buffers."""
@@ -90,13 +99,19 @@ class Module(nn.Module):
     def _editing(self) -> AbstractContextManager[None]:
         return transaction(self, any(x.is_inference() for x in self._learned().values()))
 
+    def _will_overwrite(self, name: str, tensor: Tensor) -> None:
+        # Another process's codes would lose their meaning, and a file may be read-only.
+        if self._keeps_dtype(name) and not is_distributed(tensor) and is_borrowed(tensor):
+            tensor.data = tensor.clone().share_memory_() if tensor.is_shared() else tensor.clone()
+        will_write(tensor)
+
     def _set_fit(self, **learned: Tensor | None) -> None:
         """Copies into the named parameters and buffers, which an optimizer may hold."""
         with self._editing():
             for name, value in learned.items():
                 if value is not None:
-                    will_write(target := getattr(self, name))
-                    target.copy_(value)
+                    self._will_overwrite(name, target := getattr(self, name))
+                    target.copy_(_sharded_like(target, value) if is_distributed(target) else value)
             self._fitted = True
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -126,7 +141,8 @@ class Module(nn.Module):
             raise StateError(f"its kind is {kind}, not {self._KIND.__name__}")
         for name, setting in self._SETTINGS.items():
             own, saved = getattr(self, name), state.setting(name, setting)
-            if saved != own and not (setting.may_change(own) and setting.may_change(saved)):
+            may_change = setting.may_change(own) and setting.may_change(saved)
+            if saved != own and not (may_change or setting.follows_state):
                 raise StateError(f"it has {name}={saved!r}, but this module has {name}={own!r}")
             self.__dict__[name] = saved
         self._fitted = bool(state.tensor("fitted", torch.bool, ()))
@@ -141,31 +157,56 @@ class Module(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        if not any(key.startswith(prefix) for key in state_dict):
+        if isinstance(state_dict.get(prefix + "format_version"), StandIn) or not any(
+            key.startswith(prefix) for key in state_dict
+        ):
             missing_keys.extend(prefix + name for name in ("format_version", *self._learned()))
             return
         state, others = StateReader(state_dict, prefix), self._other_keys()
         rest = {key: x for key, x in state_dict.items() if key.removeprefix(prefix) not in others}
+        assign, errors = local_metadata.get("assign_to_params_buffers", False), list[str]()
         try:
             with self._editing():
                 self._load_header(state)
                 for name, own in self._learned().items():
-                    exact = self._keeps_dtype(name) or not own.is_floating_point()
-                    state.tensor(name, own.dtype if exact else None, own.shape)
-                    will_write(own)
+                    if self._is_vital(name) or prefix + name in rest:
+                        rest[prefix + name] = self._checked_tensor(state, name, own, assign)
+                    if not assign:
+                        self._will_overwrite(name, own)
                 super()._load_from_state_dict(
-                    rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+                    rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, errors
                 )
-                self._load_contents(state, local_metadata.get("assign_to_params_buffers", False))
+                if errors:
+                    raise StateError(" ".join(errors))
+                self._load_contents(state, assign)
         except StateError as error:
             where = f" under {prefix[:-1]!r}" if prefix else ""
             error_msgs.append(f"The {self._KIND.__name__} state{where} is refused: {error}")
+
+    def _checked_tensor(self, state: StateReader, name: str, own: Tensor, assign: bool) -> Tensor:
+        saved = state.like(name, own)
+        if own.is_floating_point() and self._is_vital(name):
+            follows_state = assign and not self._keeps_dtype(name)
+            return finite(name, saved, saved.dtype if follows_state else own.dtype)
+        return saved
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        with self._editing():  # PyTorch refuses an unexpected key only after it has loaded the rest
+            return super().load_state_dict(state_dict, strict, assign)
 
     def __getstate__(self) -> dict[str, Any]:
         return pickles.packed(self, super().__getstate__())
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(pickles.unpacked(self._KIND, attributes))
+
+
+def _sharded_like(target: Any, value: Tensor) -> Tensor:
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, target.device_mesh, target.placements)
 
 
 def uncast(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:

@@ -76,6 +76,7 @@ def _take_bare_state(kind: type["Module"], attributes: dict[str, Any]) -> dict[s
         state["rows"] = rows | {
             "largest_id": attributes["_largest_id"],
             "count": attributes["ntotal"],
+            "is_shared": attributes["_is_shared"],
         }
         attributes["_non_persistent_buffers_set"] &= set(buffers)
         for name in ("ntotal", "_largest_id", "_reserve", "_is_shared", "_metric", "_op_metric"):

@@ -17,6 +17,8 @@ class Setting:
     dtype: torch.dtype  # in a state, where text is UTF-8 and None is -1
     checked: Callable[[str, Any], Any]
     may_change: Callable[[Any], bool] = lambda value: False  # from and to values that pass this
+    follows_state: bool = False  # fixed, except that a load takes it from the state
+    since: int = 1  # the first format version that has it; an older state means the default
     default: Any = inspect.Parameter.empty
 
 
@@ -43,6 +45,7 @@ def _checked_row(name: str, value: Any) -> int | None:
 
 
 Size = Annotated[int, integer(1)]
+Count = Annotated[int, integer(1, follows_state=True)]
 Bits = Annotated[int, integer(1, 16)]
 Results = Annotated[int, integer(0, may_change=lambda _: True)]
 Probes = Annotated[int, integer(1, may_change=lambda _: True)]

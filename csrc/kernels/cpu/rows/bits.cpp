@@ -202,21 +202,23 @@ class LaneScanner final : public Scanner {
 template <class OwnScanner>
 class HammingMethod final : public Method {
  public:
-  explicit HammingMethod(const BitSearch& args) : args_(args) {}
+  HammingMethod(const BitSearch& args, const char* name) : args_(args), name_(name) {}
+  const char* name() const override { return name_; }
   Cycles cycles() const override { return OwnScanner::cycles(args_); }
   std::unique_ptr<Scanner> scanner() const override { return std::make_unique<OwnScanner>(args_); }
 
  private:
   const BitSearch& args_;
+  const char* name_;
 };
 
 }  // namespace
 
 void search(const CpuContext& context, const Search& args, const Bits& rows) {
   const BitSearch search{rows, static_cast<const uint8_t*>(args.queries), args.lists.rows};
-  HammingMethod<RowScanner<WideMeter>> wide(search);
-  HammingMethod<RowScanner<NarrowMeter>> narrow(search);
-  HammingMethod<LaneScanner> in_lanes(search);
+  HammingMethod<RowScanner<WideMeter>> wide(search, "wide_bits");
+  HammingMethod<RowScanner<NarrowMeter>> narrow(search, "narrow_bits");
+  HammingMethod<LaneScanner> in_lanes(search, "bits_in_lanes");
   drive(context, args, std::array<Method*, 3>{&wide, &narrow, &in_lanes});
 }
 

@@ -41,6 +41,7 @@ class Searcher {
     const double expected = static_cast<double>(leaders.k()) / static_cast<double>(step);
     Leaders sample(context_, batch.size(),
                    static_cast<int64_t>(expected + 3 * std::sqrt(expected) + 2));
+    tally("sampled", batch.size());
     search_afresh({all.rows / step}, step, batch, sample);
     for_each_item(context_, batch.size(), 10 * sample.k(),
                   [&](int64_t query) { leaders.reset(query, sample.tighten(query)); });
@@ -51,6 +52,7 @@ class Searcher {
       if (leaders.has_k(query) || leaders.bar(query) == kNoKey) continue;
       leaders.reset(query);
       probes[query] = 0;
+      tally("fell_back");
     }
     run({.rows = all.rows, .probes = probes.data()}, 1, batch, leaders);
   }
@@ -65,6 +67,7 @@ class Searcher {
         const Task& task = plan.tasks()[index];
         std::unique_ptr<Scanner>& scanner = scanners[task.method];
         if (!scanner) scanner = methods_[task.method]->scanner();
+        tally(methods_[task.method]->name());
         scanner->run({task.list, task.rows, step, mask_, batch.begin, task.queries, index},
                      leaders);
       }
@@ -126,6 +129,9 @@ void check_lists(const CpuContext& context, const Lists& lists, int64_t queries)
 void drive(const CpuContext& context, const Search& args, std::span<Method* const> methods) {
   check_lists(context, args.lists, args.count);
   const Lists lists = args.lists.count > 0 ? args.lists : Lists{0};
+  for (Method* const& method : methods) {
+    if (is_preferred(method->name()) && method->cycles().once < kForever) methods = {&method, 1};
+  }
   const TopK& top = args.top;
   const int64_t k = std::clamp<int64_t>(lists.rows, 1, top.k);
   const Batches batches = plan_batches(context, lists, args.count, k, methods);

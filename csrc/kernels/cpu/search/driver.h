@@ -62,6 +62,7 @@ constexpr Cycles kNever{kForever, kForever, kForever, kForever};
 class Method {
  public:
   virtual ~Method() = default;
+  virtual const char* name() const = 0;
   virtual Cycles cycles() const = 0;
 
   // Must precede the first scanner. Later calls write nothing, so any thread may make them.

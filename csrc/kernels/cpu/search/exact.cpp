@@ -32,6 +32,7 @@ double ListQuery::ceiling(const Leaders& leaders, double magnitude) const {
 int64_t ListQuery::settle(Rows rows, Leaders& leaders) const {
   std::array<float, kTileRows> scores;
   std::array<Key, kTileRows> keys;
+  tally("rescored", std::ssize(rows));
   scorer_.score(search_.metric, vector(), rows, scores.data());
   const Key bar = leaders.bar(query_);
   int64_t kept = 0;

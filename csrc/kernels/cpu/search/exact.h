@@ -105,6 +105,7 @@ float weighted_magnitude(const float* a, const float* b, int64_t dim);
 class ExactMethod final : public Method {
  public:
   explicit ExactMethod(const VectorSearch& search) : search_(search) {}
+  const char* name() const override { return "exact"; }
   Cycles cycles() const override;
   std::unique_ptr<Scanner> scanner() const override;
 

@@ -54,6 +54,7 @@ void Plan::group_by_list(const CpuContext& context, const Lists& lists, int64_t 
     groups_.push_back({{0, list, rows, {&queries_[begin], &queries_[end]}}, mean_rank, 0});
   };
   if (lists.nprobe == 0) return;
+  tally("early_probes", early);
   if (lists.probes == nullptr) {
     std::iota(queries_.data(), &queries_[queries], 0);
     add_group(0, 0, queries, 0);

@@ -209,6 +209,7 @@ class ProductScanner final : public Scanner {
         }
         const int64_t wasted = narrow_.run(scan, rows, group, leaders);
         if (kHasDotInt8 && should_widen(std::ssize(group) * std::ssize(rows), wasted)) {
+          tally("widened");
           wide_.emplace(search_, vectors_, *scorer_);
         }
       });

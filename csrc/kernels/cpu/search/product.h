@@ -11,6 +11,7 @@ class ProductMethod final : public Method {
   ProductMethod(const VectorSearch& search, RoundableVectors& vectors)
       : search_(search), vectors_(vectors) {}
 
+  const char* name() const override { return "product"; }
   Cycles cycles() const override;
   std::unique_ptr<Scanner> scanner() const override;
 

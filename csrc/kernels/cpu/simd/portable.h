@@ -16,12 +16,13 @@ inline LaneSet at_most(F32 a, F32 b) {
   return bits[0] | bits[1] | bits[2] | bits[3];
 }
 
+// No step is a float32 subnormal, which torch.set_flush_denormal would turn to zero.
 inline F32 from_float16(Halves halves) {
-  const U32 bits = __builtin_convertvector(halves, U32);
-  const U32 magnitude = (bits & 0x7fff) << 13;
-  const U32 finite = std::bit_cast<U32>(std::bit_cast<F32>(magnitude) * 0x1p112F);
-  return std::bit_cast<F32>((magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite) |
-                            (bits & 0x8000) << 16);
+  const I32 bits = __builtin_convertvector(halves, I32);
+  const I32 magnitude = bits & 0x7fff;
+  const I32 normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 224 << 23 : 112 << 23);
+  const I32 subnormal = std::bit_cast<I32>(__builtin_convertvector(magnitude, F32) * 0x1p-24F);
+  return std::bit_cast<F32>((magnitude < 0x400 ? subnormal : normal) | (bits >> 15) << 31);
 }
 
 // For values of 0 to 255. In one step GCC would take the lanes one by one.

@@ -275,6 +275,7 @@ struct BitKind {
     with_alignment(std::min(queries.alignment(), codes.alignment()), [&](auto alignment) {
       const HammingScorer<alignment> scorer(queries, codes);
       if (!is_alone || !stores) return body(costs, scorer);
+      tally("stored_distances");
       body(StoredDistances::kCosts, store_distances(job.context, job.problem, scorer));
     });
   }

@@ -37,6 +37,10 @@ QueryList bounded_scan(const Job& job, const BoundedPlan& plan, const Operand& q
                        const Rows& rows, const Scorer& scorer) {
   const auto& [context, device, problem] = job;
   auto bound = queries.bound();
+  tally("bounded");
+  tally(plan.query_tiles.capacity > 0 ? "query_tiles" : "row_tiles");
+  tally("sampled", plan.passes[1].shift > 0 ? problem.queries : 0);
+  tally("rescored_by_table", plan.rescoring.by_table);
   const Workspace workspace(context, problem, plan);
   for (int64_t first = 0; first < problem.queries; first += plan.batch) {
     Problem batch = problem;
@@ -51,6 +55,8 @@ QueryList bounded_scan(const Job& job, const BoundedPlan& plan, const Operand& q
            batch, workspace, bound);
     run_pass(context, {batch, workspace, false}, rows, bound);
     rescore(context, device, batch, workspace, first, scorer);
+    if (is_counting)
+      workspace.tally_batch(context, batch.queries, first + plan.batch >= problem.queries);
   }
   return workspace.unsettled;
 }
@@ -70,6 +76,7 @@ void drive(CudaContext& context, const Search& args, const Stored& stored) {
     kind.with_estimates(*plan,
                         [&](const auto&... parts) { left = bounded_scan(job, *plan, parts...); });
   }
+  tally("exact", !plan);
   kind.with_scorer(!plan, [&](const RowCosts& costs, const auto& scorer) {
     exact_scan(job, costs, scorer, left);
   });

@@ -149,6 +149,7 @@ void exact_scan(const Job& job, const RowCosts& costs, const Scorer& scorer, Que
     launch(context, exact_scan_kernel<Scorer>, {blocks, ExactScan::kThreads, shared_bytes}, scan,
            scorer);
     merge_parts(context, scan);
+    tally("later_rounds", scan.begin > 0);
   }
 }
 

@@ -1,5 +1,4 @@
 #include "kernels/cuda/search/sampling.cuh"
-#include "kernels/cuda/search/scan_choice.h"
 #include "kernels/cuda/search/selection.cuh"
 #include "kernels/cuda/search/tiling.cuh"
 

@@ -1,3 +1,5 @@
+#include <vector>
+
 #include "kernels/cuda/search/workspace.cuh"
 
 namespace torchpq::cuda {
@@ -47,6 +49,22 @@ Workspace::Workspace(CudaContext& context, const Problem& problem, const Bounded
     return arena.used();
   };
   lay_out(Arena(context.scratch<char>(lay_out(Arena(nullptr)))));
+}
+
+void Workspace::tally_batch(CudaContext& context, int64_t queries, bool is_last) const {
+  const auto fetched = [&](const unsigned* from, int64_t count) {
+    std::vector<unsigned> values(count);
+    check(cudaMemcpyAsync(values.data(), from, count * sizeof(unsigned), cudaMemcpyDeviceToHost,
+                          context.stream()));
+    check(cudaStreamSynchronize(context.stream()));
+    return values;
+  };
+  const std::vector<unsigned> counts = fetched(candidate_counts, queries * kCounterStride);
+  for (int64_t query = 0; query < queries; ++query) {
+    const int64_t candidates = counts[query * kCounterStride];
+    if (candidates <= plan.capacity) tally("rescored", candidates);
+  }
+  if (is_last) tally("fell_back", fetched(unsettled.count, 1)[0]);
 }
 
 }  // namespace torchpq::cuda

@@ -47,6 +47,9 @@ struct Workspace {
     zero(context, begin, zeroed_end - begin);
   }
 
+  // For plans.h, after the batch is rescored. It waits for the GPU.
+  void tally_batch(CudaContext& context, int64_t queries, bool is_last) const;
+
   __device__ unsigned* candidate_count(int query) const {
     return candidate_counts + query * kCounterStride;
   }

@@ -21,7 +21,7 @@ _recorded: WeakSet["Columns"] = WeakSet()
 _captured: WeakKeyDictionary["Columns", list[Tensor]] = WeakKeyDictionary()
 
 
-def _blank(name: str, like: Tensor, rows: int) -> Tensor:
+def blank(name: str, like: Tensor, rows: int) -> Tensor:
     shape = [rows] + list(like.shape[1:])  # noqa: RUF005  (TorchScript has no unpacking)
     return like.new_full(shape, -1 if name == "ids" else 0)
 
@@ -60,7 +60,7 @@ class Columns(nn.ModuleDict):
         self.declare("ids", torch.int64)
 
     def declare(self, name: str, dtype: torch.dtype, *shape: int) -> None:
-        self[name] = Column(_blank(name, torch.empty(0, *shape, dtype=dtype), 1))
+        self[name] = Column(blank(name, torch.empty(0, *shape, dtype=dtype), 1))
 
     @torch.jit.export
     def columns(self) -> dict[str, Tensor]:
@@ -88,7 +88,7 @@ class Columns(nn.ModuleDict):
     def make_own(self) -> None:
         """Copies the columns, and adds the spare row."""
         spare, columns = int(not self.has_spare_row), self.columns()
-        self.replace({name: torch.cat([x, _blank(name, x, spare)]) for name, x in columns.items()})
+        self.replace({name: torch.cat([x, blank(name, x, spare)]) for name, x in columns.items()})
 
     @torch.jit.export
     def write(self, rows: Tensor, values: dict[str, Tensor]) -> None:
@@ -102,7 +102,7 @@ class Columns(nn.ModuleDict):
             column.index_copy_(0, rows, values[name].to(column.dtype))
 
     def blanks(self, count: int) -> dict[str, Tensor]:
-        return {name: _blank(name, column, count) for name, column in self.columns().items()}
+        return {name: blank(name, column, count) for name, column in self.columns().items()}
 
     def move(self, sources: Tensor, targets: Tensor, vacated: Tensor) -> None:
         self.write(targets, self.read(sources))
@@ -131,6 +131,8 @@ class Columns(nn.ModuleDict):
     # assume_constant_result does, apart from seconds of imports.
     note_recording._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
-    def heed_recordings(self) -> None:
-        self.is_shared |= self in _recorded
+    def note_sharing(self) -> None:
+        """Before a change: finds out whether a recording or another process reads the rows."""
+        ids = self.column("ids")
+        self.is_shared |= self in _recorded or (ids.is_cpu and ids.is_shared())
         _recorded.discard(self)

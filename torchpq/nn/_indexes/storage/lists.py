@@ -15,6 +15,7 @@ from torchpq.nn._indexes.ids import is_among
 from torchpq.nn._indexes.members import GrowingBuffer
 from torchpq.nn._indexes.storage.columns import Columns
 from torchpq.nn._indexes.storage.spans import list_sizes, lists_of, packed_starts, span_rows
+from torchpq.nn._state.format import is_borrowed
 
 
 def _with_room(sizes: Tensor) -> Tensor:
@@ -26,13 +27,15 @@ def _with_room(sizes: Tensor) -> Tensor:
 
 
 class Storage(Columns):
-    extent = GrowingBuffer()  # [count, 0]: a size can be a compiled graph's variable, an int cannot
+    # [count, 0], as a size can be a compiled graph's variable and an int cannot. It is float32, so
+    # that a script can tell when it has been cast.
+    extent = GrowingBuffer()
     starts, ends, limits = GrowingBuffer(), GrowingBuffer(), GrowingBuffer()
 
     def __init__(self, lists: int) -> None:
         super().__init__()
         self.largest_id, self.reserve = -1, 0
-        self.register_buffer("extent", torch.empty(0, 0, dtype=torch.uint8), persistent=False)
+        self.register_buffer("extent", torch.empty(0, 0, dtype=torch.float32), persistent=False)
         for name in ("starts", "ends", "limits"):
             self.register_buffer(name, torch.zeros(lists, dtype=torch.int64), persistent=False)
 
@@ -41,7 +44,7 @@ class Storage(Columns):
         return self.extent.size(0)
 
     def _set_count(self, count: int) -> None:
-        self.extent = self.ends.new_empty([count, 0], dtype=torch.uint8)
+        self.extent = self.extent.new_empty([count, 0], device=self.ends.device)
 
     @torch.jit.export
     def flat(self, name: str, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -141,4 +144,7 @@ class Storage(Columns):
         self.limits = self.ends.detach()
         self._set_count(packed["count"])
         self.largest_id, self.reserve = packed["largest_id"], len(packed["ids"])
-        self.is_shared, self.has_spare_row = True, len(packed["ids"]) > packed["count"]
+        self.has_spare_row = len(packed["ids"]) > packed["count"]
+        self.is_shared = (
+            packed.get("is_shared") or not self.has_spare_row or is_borrowed(packed["ids"])
+        )

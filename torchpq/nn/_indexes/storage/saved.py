@@ -5,20 +5,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchpq.nn._indexes.storage.columns import blank
 from torchpq.nn._indexes.storage.lists import Storage
-from torchpq.nn._state.format import StateError, StateReader
+from torchpq.nn._indexes.storage.spans import list_sizes, lists_of, packed_starts
+from torchpq.nn._state.format import StateError, StateReader, is_borrowed
 
 
 def read_rows(
-    state: StateReader, like: Storage, has_lists: bool, device: torch.device
+    state: StateReader, like: Storage, has_lists: bool, device: torch.device, may_borrow: bool
 ) -> dict[str, Any]:
     """Checks the rows of ``state``, and returns them for ``Storage.adopt``."""
     count, largest = len(state.tensor("ids", torch.int64, [None])), state.integer("largest_id", -1)
-    rows = {
-        name: state.tensor(name, column.dtype, [count, *column.shape[1:]]).to(device)
-        for name, column in like.columns().items()
-    }
-    _check_ids(rows["ids"], largest)
+    rows = {}
+    for name, own in like.columns().items():
+        saved = state.tensor(name, own.dtype, [count, *own.shape[1:]]).detach()
+        if saved.dtype != own.dtype:  # bfloat16 rounds the largest float16 up, out of its range
+            saved = saved.to(own.dtype).clamp(
+                torch.finfo(own.dtype).min, torch.finfo(own.dtype).max
+            )
+        rows[name] = saved
+    in_file = all(x.is_contiguous() and is_borrowed(x) for x in rows.values())
+    if not (may_borrow and in_file and count > 0 and device.type == "cpu"):
+        for name, saved in rows.items():
+            rows[name] = blank(name, saved[:0].to(device), count + 1)
+            rows[name][:count] = saved
+    _check_ids(rows["ids"][:count], largest)
     starts, ends = torch.tensor([[0], [count]], device="cpu")
     if has_lists:
         starts = state.tensor("list_starts", torch.int64, like.starts.shape)
@@ -26,6 +37,23 @@ def read_rows(
         _check_lists(starts.cpu(), ends.cpu(), count)
     lists = {"list_starts": starts.to(device, copy=True), "list_ends": ends.to(device, copy=True)}
     return rows | lists | {"largest_id": largest, "count": count}
+
+
+def joined_rows(parts: list[tuple[dict[str, Tensor], slice]]) -> dict[str, Tensor]:
+    """The columns and lists of one state that holds some of the rows of each of several."""
+    first = parts[0][0]
+    names = first.keys() - {"list_starts", "list_ends"}
+    rows = {name: torch.cat([part[name][taken] for part, taken in parts]) for name in names}
+    if "list_starts" not in first:
+        return rows
+    lists = [
+        lists_of(torch.arange(len(part["ids"]))[taken], part["list_starts"], part["list_ends"])
+        for part, taken in parts
+    ]
+    in_order, order = torch.cat(lists).sort(stable=True)
+    sizes = list_sizes(in_order, len(first["list_starts"]))
+    bounds = {"list_starts": packed_starts(sizes), "list_ends": sizes.cumsum(0)}
+    return {name: x[order] for name, x in rows.items()} | bounds
 
 
 def _check_lists(starts: Tensor, ends: Tensor, count: int) -> None:
@@ -38,6 +66,11 @@ def _check_lists(starts: Tensor, ends: Tensor, count: int) -> None:
 
 
 def _check_ids(ids: Tensor, largest: int) -> None:
-    ids = ids.sort().values
-    if bool(((ids < 0) | (ids > largest)).any() | (ids[1:] == ids[:-1]).any()):
+    in_range = len(ids) == 0 or (int(ids.min()) >= 0 and int(ids.max()) <= largest)
+    if in_range and largest < 8 * len(ids):  # a table is faster than a sort, and smaller
+        table = torch.zeros(largest + 1, dtype=torch.bool, device=ids.device)
+        distinct = int(table.index_fill_(0, ids, True).count_nonzero())
+    else:
+        distinct = len(ids.unique())
+    if not in_range or distinct != len(ids):
         raise StateError(f"ids must be distinct, and from 0 to largest_id, which is {largest}")

@@ -77,6 +77,7 @@ class LookupScanner final : public Scanner {
 
   void run(const Scan& scan, Leaders& leaders) override {
     const std::span<Member> team = form_team(scan);
+    tally("teams", team.size() > 1 ? 1 : 0);
     for_each_tile(scan, tile_rows_, [&](Rows rows) {
       Columns columns = team.size() > 1 ? Columns::kToKeep : Columns::kFleeting;
       for (Member& member : team) {

@@ -15,6 +15,7 @@ class LookupMethod final : public Method {
   LookupMethod(const VectorSearch& search, const PqCodes& stored, int64_t rows,
                int64_t lists_per_table);
 
+  const char* name() const override { return "lookup"; }
   Cycles cycles() const override;
   std::unique_ptr<Scanner> scanner() const override;
 
