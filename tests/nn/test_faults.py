@@ -304,6 +304,6 @@ def test_searches_leak_nothing(device):
 
 def test_replaced_storage_is_freed_at_once():
     index = filled("ivf")
-    old = weakref.ref(index._storage.column("codes"))
+    old = weakref.ref(index._storage.codes.rows)
     index.add(vectors(1000, 5))
     assert old() is None

@@ -26,11 +26,7 @@ class Rounded(VectorIndex):
         return columns["codes"] * columns["scales"].unsqueeze(-1)
 
     def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        (codes, mask), scales = (
-            self._storage.flat("codes", mask),
-            self._storage.flat("scales", None),
-        )
-        points = self._decode({"codes": codes, "scales": scales[0]})
+        points, mask = self._storage.flat(self._decode(self._storage.columns()), mask)
         scores, rows = torch.ops.torchpq.knn(queries, points, k, self._op_metric, mask)
         return scores, rows, self._storage.ids_of(rows)
 

@@ -206,9 +206,9 @@ def test_small_adds_seldom_copy_the_index(kind, drifting):
         x = x[x[:, 0].argsort()] * torch.tensor([5.0] + [0.1] * (DIM - 1))
     copies = 0
     for rows in x.split(4):
-        before = index._storage.column("codes")
+        before = index._storage.codes.rows
         index.add(rows)
-        copies += index._storage.column("codes") is not before
+        copies += index._storage.codes.rows is not before
     assert copies <= 10
     assert index.ntotal == 24_000
 

@@ -105,7 +105,8 @@ for scan in ("exact", "bounded"):
 for width in (7, 23, 24, 32, 96, 200):
     path("bounded", hamming.check_hamming, Hamming(70, 1501, width, mask="half"))
     path("exact", hamming.check_hamming, Hamming(1, 1501, width))
-    path("exact", hamming.check_hamming, Hamming(60, 40_001, width), shows=["stored_distances"])
+    stored = ["stored_distances"] * (width > 16)  # A single chunk is as quick to read again.
+    path("exact", hamming.check_hamming, Hamming(60, 40_001, width), shows=stored)
 for k in (100, 30_000):
     path("exact", hamming.check_hamming, Hamming(1, 30_001, 8, k, sorted=False))
 

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from torchpq._arguments import Array, as_array, as_id_set, as_ids, as_tensor, checked_int, dtype_of
 from torchpq._inputs import chunk_at, chunk_starts
 from torchpq.nn._indexes.ids import holds, rows_of
-from torchpq.nn._indexes.members import Member
+from torchpq.nn._indexes.members import attach
 from torchpq.nn._indexes.storage.lists import Storage
 from torchpq.nn._indexes.storage.saved import read_rows
 from torchpq.nn._state.format import StateReader, stored
@@ -22,11 +22,12 @@ Result = TypeVar("Result")
 
 class Index(Module):
     k: int
-    _storage = Member("_modules")
+    if TYPE_CHECKING:
+        _storage: Storage
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         super().__init__(arguments)
-        self._storage = Storage(getattr(self, "nlist", 1))
+        attach(self, "_storage", Storage(getattr(self, "nlist", 1)))
         self.ntotal = 0  # an attribute, as a saved script loses its properties
 
     # What a subclass defines.
@@ -62,14 +63,15 @@ class Index(Module):
         ``allow`` is 1-D and names the only ids that may be returned. ``exclude [..., E]`` names ids
         barred for each query, padded with -1. Slots left over hold id -1 and the worst score.
         """
+        # Before a GPU's first launch every call counts, so the usual arguments lead to few.
         if not torch.jit.is_scripting():
-            if not isinstance(queries, Tensor):
-                queries = as_tensor("queries", queries).to(self._device())
-            elif type(queries) is not Tensor:
-                queries = as_tensor("queries", queries)
+            if type(queries) is not Tensor:
+                given, queries = queries, as_tensor("queries", queries)
+                queries = queries if isinstance(given, Tensor) else queries.to(self._device())
             if not (k is None or isinstance(k, (int, torch.SymInt)) or torch.jit.is_tracing()):
                 k = checked_int("k", k, 0)
-        mask, barred = self._filters(queries, allow, exclude)
+        mask = None if allow is None else self._allowed_rows(allow)
+        barred = None if exclude is None else self._barred_ids(exclude, queries)
         found = self._search(queries, self.k if k is None else k, mask, barred)
         # All that can wait comes after the last launch, where a GPU's own work hides it.
         if not torch.jit.is_scripting():
@@ -78,12 +80,6 @@ class Index(Module):
             elif _is_capturing(queries):
                 self._storage.note_recording(True)
         return found
-
-    def _filters(
-        self, queries: Tensor, allow: Tensor | None, exclude: Tensor | None
-    ) -> tuple[Tensor | None, Tensor | None]:
-        mask = None if allow is None else self._allowed_rows(allow)
-        return mask, None if exclude is None else self._barred_ids(exclude, queries)
 
     def _allowed_rows(self, allow: Tensor) -> Tensor:
         ids = as_id_set("allow", allow, self._device())
@@ -115,13 +111,13 @@ class Index(Module):
         return self._storage.ends.device
 
     def _holds(self, ids: Tensor) -> Tensor:
-        return holds(self._storage.column("ids"), ids, self._storage.largest_id, self.ntotal)
+        return holds(self._storage.ids.rows, ids, self._storage.largest_id, self.ntotal)
 
     def _rows_holding(self, ids: Tensor) -> Tensor:
         return self._holds(ids).nonzero().flatten()
 
     def _rows_of(self, ids: Tensor) -> Tensor:
-        return rows_of(self._storage.column("ids"), ids, self._rows_holding(ids.flatten()))
+        return rows_of(self._storage.ids.rows, ids, self._rows_holding(ids.flatten()))
 
     def _present_rows(self, ids: Array) -> Tensor:
         """The row of each id, and -1 for id -1."""

@@ -34,3 +34,9 @@ class GrowingBuffer(Member):
             return super(nn.Module, module).__getattribute__("__dict__")["_buffers"][self.name]
         except KeyError:
             raise AttributeError(self.name) from None
+
+
+def attach(parent: nn.Module, name: str, child: nn.Module) -> None:
+    """A child that is never replaced can be a plain attribute too."""
+    parent.add_module(name, child)
+    parent.__dict__[name] = child

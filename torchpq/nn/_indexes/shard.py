@@ -53,15 +53,17 @@ class Shard:
     def answer(self, k: int, for_gradient: bool, queries: Tensor, **filters: Tensor) -> Found:
         """This shard's candidates, and what the asking rank needs to differentiate them."""
         index, storage = self._index, self._index._storage
-        mask, barred = index._filters(queries, filters.get("allow"), filters.get("exclude"))
+        mask = index._allowed_rows(filters["allow"]) if "allow" in filters else None
+        barred = index._barred_ids(filters["exclude"], queries) if "exclude" in filters else None
+        index._check_intact()
         prepared, scores, rows, ids = index._candidates(queries, k, mask, barred)
         found = {"scores": scores, "ids": ids}
         if index.refine > 0:
-            vectors = storage.column("vectors")
+            vectors = storage.vectors.rows
             found["refined"] = row_scores(prepared, vectors, rows.clamp_min(0), index._metric)
         if for_gradient:
             needed = ["vectors"] if index.refine > 0 else storage.keys() - {"ids"}
-            found |= {name: storage.column(name)[rows] for name in sorted(needed)}
+            found |= {name: storage.columns()[name][rows] for name in sorted(needed)}
             found["lists"] = lists_of(rows, storage.starts, storage.ends)
         return found
 

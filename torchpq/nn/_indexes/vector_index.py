@@ -48,6 +48,7 @@ class VectorIndex(Index):
 
     def __init__(self, arguments: Mapping[str, Any], needs_fit: bool) -> None:
         super().__init__(arguments)
+        self._is_placed = False  # whether it has a centre or a rotation
         self._needs_fit, self._was_sharded = needs_fit, False
         self._metric = getattr(self, "metric", "ip")  # of the float scores
         self._op_metric = "l2" if self._metric == "l2" else "ip"
@@ -87,6 +88,8 @@ class VectorIndex(Index):
         # FSDP puts a whole tensor back for the length of a forward, so this must be remembered.
         if is_distributed(value) and self._keeps_dtype(name):
             self._was_sharded = True
+        if name in ("center", "rotation") and value is not None:
+            self._is_placed = True
         super().__setattr__(name, value)
 
     def _check_intact(self) -> None:
@@ -95,11 +98,11 @@ class VectorIndex(Index):
                 "this index's codebook was sharded; under FSDP2, pass the parameters of an index "
                 "to fully_shard as ignored_params"
             )
-        is_cast = False
-        if hasattr(self, "codebook"):
-            is_cast = self.codebook.dtype != torch.float32
-        if torch.jit.is_scripting():
-            is_cast = is_cast or self._storage.extent.dtype != torch.float32
+        if not torch.jit.is_scripting():
+            codebook = self._parameters.get("codebook")
+            is_cast = codebook is not None and codebook.dtype != torch.float32
+        else:
+            is_cast = self._storage.extent.dtype != torch.float32
             if hasattr(self, "nprobe"):  # noqa: SIM102  (TorchScript must see this test alone)
                 if self.nprobe < 1:
                     raise ValueError(f"nprobe must be at least 1, got {self.nprobe}")
@@ -113,17 +116,16 @@ class VectorIndex(Index):
                 "again. Cast a model before scripting it, which leaves its indexes as they are"
             )
 
-    def _check_k(self, k: int, queries: Tensor, slot_bytes: int) -> None:
+    def _check_k(self, k: int, queries: Tensor, sorts_again: bool) -> None:
+        each = max(1, self.refine)
         if k < 0:
             raise ValueError(f"k must be at least 0, got {k}")
-        each = max(1, self.refine)
-        if k > 4096 // each:
-            if k > (1 << 62) // each:
-                raise ValueError(f"k must be at most {(1 << 62) // each}, got {k}")
-            if not torch.jit.is_scripting() and not torch.compiler.is_compiling():
-                count = queries.shape[:-1].numel()
-                purpose = f"A search with k={k} and {count} queries"
-                check_fits(purpose, count * k * each * slot_bytes, queries.device)
+        if k > (1 << 62) // each:
+            raise ValueError(f"k must be at most {(1 << 62) // each}, got {k}")
+        if not torch.jit.is_scripting() and not torch.compiler.is_compiling():
+            count = queries.shape[:-1].numel()
+            size = count * k * each * (60 if sorts_again else 20)  # a score, a row and an id
+            check_fits(f"A search with k={k} and {count} queries", size, queries.device)
 
     def _check_input(self, name: str, shape: list[int], dtype: torch.dtype) -> None:
         if self._needs_fit and not self._fitted:
@@ -133,16 +135,14 @@ class VectorIndex(Index):
     # Vectors on their way in.
 
     def _prepared(self, name: str, x: Tensor) -> Tensor:
-        floats = as_floats(name, x)
+        floats = x if x.dtype == torch.float32 else as_floats(name, x)
         return unit(floats) if self._metric == "cosine" else floats
 
     def _placed(self, x: Tensor) -> Tensor:
-        center, rotation = self.center, self.rotation
-        if (
-            center is None and rotation is None
-        ) or x.dtype == torch.uint8:  # codes stay as they are
+        if x.dtype == torch.uint8:  # codes, which a kind takes as they are
             return x
-        return rotated(x if center is None else x - center, rotation)
+        center = self.center
+        return rotated(x if center is None else x - center, self.rotation)
 
     def _rows_for(self, x: Tensor, first_row: int) -> tuple[Tensor, dict[str, Tensor]]:
         x = self._prepared("x", finite_floats(x, first_row) if x.is_floating_point() else x)
@@ -191,15 +191,17 @@ class VectorIndex(Index):
         self, queries: Tensor, k: int, mask: Tensor | None, barred: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The prepared queries, and the scores, rows and ids that are best by their codes."""
+        wanted = k * self.refine if self.refine > 0 else k
         if not torch.jit.is_tracing():  # a trace would warn about each size that is compared
-            self._check_intact()
             self._check_input("queries", list(queries.shape), queries.dtype)
-            check_device("queries", queries, self._device())
-            # A score, a row and an id, and as much twice more for sorting them again.
-            self._check_k(k, queries, 20 if self.refine == 0 and barred is None else 60)
-        prepared, wanted = self._prepared("queries", queries), k * max(1, self.refine)
-        spare = 0 if barred is None else barred.size(-1)
-        scores, rows, ids = self._scan(self._placed(prepared), wanted + spare, mask)
+            check_device("queries", queries, self._storage.ends.device)
+            if k < 0 or k > 4096 or wanted > 4096:
+                self._check_k(k, queries, self.refine > 0 or barred is not None)
+        prepared = self._prepared("queries", queries)
+        placed = self._placed(prepared) if self._is_placed else prepared
+        scores, rows, ids = self._scan(
+            placed, wanted + (0 if barred is None else barred.size(-1)), mask
+        )
         if barred is not None:
             scores, rows = without(scores, rows, ids, barred, wanted, self._metric)
             ids = self._storage.ids_of(rows)
@@ -208,10 +210,14 @@ class VectorIndex(Index):
     def _search(
         self, queries: Tensor, k: int, mask: Tensor | None, barred: Tensor | None
     ) -> tuple[Tensor, Tensor]:
+        if torch.jit.is_scripting() or self._was_sharded:
+            self._check_intact()
         prepared, scores, rows, ids = self._candidates(queries, k, mask, barred)
+        if not torch.jit.is_scripting():  # only a cast is left to find, and that can wait
+            self._check_intact()
         if self.refine == 0:
             return self._differentiable(scores, rows, queries), ids
-        vectors = self._storage.column("vectors")
+        vectors = self._storage.columns()["vectors"]
         scores, rows = reranked(prepared, vectors, rows, k, self._metric)
         scores = through_vectors(scores, rows, queries, vectors, self._metric)
         return scores, self._storage.ids_of(rows)

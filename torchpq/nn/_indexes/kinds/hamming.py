@@ -89,7 +89,7 @@ class HammingIndex(VectorIndex):
         return {"codes": x if x.dtype == torch.uint8 else torch.ops.torchpq.lsh_encode(x.detach())}
 
     def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        codes, mask = self._storage.flat("codes", mask)
+        codes, mask = self._storage.flat(self._storage.codes.rows, mask)
         hashed = self._encode(queries)["codes"]
         scores, rows = torch.ops.torchpq.hamming_topk(hashed, codes, k, True, mask)
         return scores, rows, self._storage.ids_of(rows)
@@ -98,4 +98,4 @@ class HammingIndex(VectorIndex):
     def reconstruct(self, ids: Array) -> Tensor:
         """The binary codes of ``ids``; zeros for id -1. An absent id raises."""
         rows = self._present_rows(ids)
-        return self._storage.column("codes")[rows].masked_fill((rows < 0).unsqueeze(-1), 0)
+        return self._storage.codes.rows[rows].masked_fill((rows < 0).unsqueeze(-1), 0)

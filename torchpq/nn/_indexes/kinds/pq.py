@@ -45,7 +45,7 @@ class ProductCodes(VectorIndex):
         codebook = self.codebook
         if not (is_tracked([queries, codebook]) or torch.jit.is_tracing()):
             return scores
-        codes = self._storage.column("codes"), codebook, self.bits
+        codes = self._storage.codes.rows, codebook, self.bits
         lists = self.centroids, self._storage.starts, self._storage.ends
         return through_codes(scores, rows, queries, *codes, self._metric, self.rotation, *lists)
 
@@ -76,11 +76,12 @@ class PQIndex(ProductCodes):
         super().__init__(locals())
 
     def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        codes, mask = self._storage.flat("codes", mask)
+        storage = self._storage
+        codes, mask = storage.flat(storage.codes.rows, mask)
         scores, rows = torch.ops.torchpq.pq_search(
             queries, self.codebook, codes, k, self._op_metric, mask
         )
-        return scores, rows, self._storage.ids_of(rows)
+        return scores, rows, storage.ids_of(rows)
 
 
 @public
@@ -107,8 +108,8 @@ class IVFPQIndex(ProductCodes):
         super().__init__(locals())
 
     def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        rows, codebook, centroids = self._storage, self.codebook, self.centroids
-        stored = rows.column("codes"), rows.column("ids"), rows.starts, rows.ends
+        storage, codebook, centroids = self._storage, self.codebook, self.centroids
+        stored = storage.codes.rows, storage.ids.rows, storage.starts, storage.ends
         return torch.ops.torchpq._probe_and_search(
             queries, centroids, codebook, *stored, self.nprobe, k, self._op_metric, mask
         )

@@ -6,13 +6,13 @@ empty search slot has id -1. Only columns taken over from a file lack it, until 
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
 
-from torchpq.nn._indexes.members import GrowingBuffer
+from torchpq.nn._indexes.members import GrowingBuffer, attach
 from torchpq.nn._state.changes import will_write
 from torchpq.nn._state.module import uncast
 
@@ -51,7 +51,9 @@ class Column(nn.Module):
 class Columns(nn.ModuleDict):
     """What a scripted index calls on it must be exported."""
 
-    _modules: dict[str, Any]
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __init__(self) -> None:
         super().__init__()
@@ -60,21 +62,15 @@ class Columns(nn.ModuleDict):
         self.declare("ids", torch.int64)
 
     def declare(self, name: str, dtype: torch.dtype, *shape: int) -> None:
-        self[name] = Column(blank(name, torch.empty(0, *shape, dtype=dtype), 1))
+        attach(self, name, Column(blank(name, torch.empty(0, *shape, dtype=dtype), 1)))
 
     @torch.jit.export
     def columns(self) -> dict[str, Tensor]:
         return {name: column.rows for name, column in self.items()}  # type: ignore[misc]
 
     @torch.jit.export
-    def column(self, name: str) -> Tensor:
-        if not torch.jit.is_scripting():
-            return self._modules[name].rows
-        return self.columns()[name]
-
-    @torch.jit.export
     def ids_of(self, rows: Tensor) -> Tensor:
-        ids = self.column("ids").take(rows)
+        ids = self.ids.rows.take(rows)
         return ids if self.has_spare_row else ids.masked_fill(rows < 0, -1)
 
     def read(self, rows: Tensor) -> dict[str, Tensor]:
@@ -94,7 +90,7 @@ class Columns(nn.ModuleDict):
     def write(self, rows: Tensor, values: dict[str, Tensor]) -> None:
         """The only place where rows change in place."""
         # Columns made in inference mode take no write outside it.
-        if self.is_shared or (self.column("ids").is_inference() and not rows.is_inference()):
+        if self.is_shared or (self.ids.rows.is_inference() and not rows.is_inference()):
             self.make_own()
         for name, column in self.columns().items():
             if not torch.jit.is_scripting():
@@ -133,6 +129,6 @@ class Columns(nn.ModuleDict):
 
     def note_sharing(self) -> None:
         """Before a change: finds out whether a recording or another process reads the rows."""
-        ids = self.column("ids")
+        ids = self.ids.rows
         self.is_shared |= self in _recorded or (ids.is_cpu and ids.is_shared())
         _recorded.discard(self)

@@ -47,10 +47,10 @@ class Storage(Columns):
         self.extent = self.extent.new_empty([count, 0], device=self.ends.device)
 
     @torch.jit.export
-    def flat(self, name: str, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def flat(self, column: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """A column of a flat index, and a mask over all rows, both cut to the rows in use."""
-        count = self.count()
-        return self.column(name)[:count], None if mask is None else mask[:count]
+        count = self.extent.size(0)
+        return column[:count], None if mask is None else mask[:count]
 
     # Growing and shrinking. The bounds are replaced, never written to.
 
@@ -74,7 +74,7 @@ class Storage(Columns):
         claimed, moved, wanted = totals[0], totals[1], totals[2]
         if claimed == 0:
             return
-        if self.reserve + claimed >= self.column("ids").numel():
+        if self.reserve + claimed >= self.ids.rows.numel():
             self._lay_out(room, wanted)
             return
         starts = torch.where(is_full, self.reserve + packed_starts(claims), self.starts)
@@ -132,7 +132,7 @@ class Storage(Columns):
         sizes, order = self.ends - self.starts, self.starts.argsort(stable=True)
         rows = span_rows(self.starts[order], sizes[order], self.count())
         if spare_row and self.has_spare_row:
-            rows = torch.cat([rows, rows.new_full([1], len(self.column("ids")) - 1)])
+            rows = torch.cat([rows, rows.new_full([1], len(self.ids.rows) - 1)])
         starts = torch.empty_like(sizes).scatter_(0, order, packed_starts(sizes[order]))
         lists = {"list_starts": starts, "list_ends": starts + sizes}
         return self.read(rows) | lists | {"largest_id": self.largest_id, "count": self.count()}
