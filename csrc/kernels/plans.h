@@ -28,7 +28,7 @@ inline std::atomic<bool> is_counting = false;
 bool is_preferred(const char* cpu_method);
 void add_to_tally(const char* name, int64_t amount);
 
-// docs/architecture.md lists the names.
+// docs/testing.md lists the names.
 inline void tally(const char* name, int64_t amount = 1) {
   if (is_counting.load(std::memory_order_relaxed)) [[unlikely]]
     add_to_tally(name, amount);

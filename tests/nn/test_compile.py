@@ -49,9 +49,15 @@ def test_compiled_forward_and_backward_at_any_batch_size(kind, device):
 
 
 @pytest.mark.parametrize("kind", ["flat", "ivf-rotate-refine"])
-def test_a_compiled_search_follows_a_changing_index_without_recompiling(kind, device):
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_a_compiled_search_follows_a_changing_index_without_recompiling(kind, reads_first, device):
     index, counter = filled(kind, device), CompileCounterWithBackend("eager")
-    compiled = torch.compile(index, backend=counter, fullgraph=True)
+
+    def search(*arguments):
+        assert index.codebook is not None and index.center is None  # members that are read first
+        return index(*arguments)
+
+    compiled = torch.compile(search if reads_first else index, backend=counter, fullgraph=True)
     for step in range(10):
         queries, allow = vectors(3 + step, 2, device), torch.arange(1000 + 50 * step, device=device)
         exclude = index(queries)[1][:, :2].contiguous()

@@ -22,7 +22,7 @@ def cuda_scan(name):
 
 @contextmanager
 def counting(cpu_method=""):
-    """Once it ends, what it yields holds the counts that docs/architecture.md lists."""
+    """Once it ends, what it yields holds the counts that docs/testing.md lists."""
     counts = Counter()
     _C.start_counting(cpu_method)
     try:
