@@ -150,6 +150,42 @@ def test_a_failed_load_is_named_and_leaves_the_modules_alone(tmp_path):
     assert_same(model.state_dict(), before)
 
 
+class Noting(PQIndex):
+    note = None
+
+    def get_extra_state(self):
+        return self.note
+
+    def set_extra_state(self, state):
+        self.note = state
+
+
+def test_a_subclasss_extra_state_comes_back(tmp_path):
+    index, empty = Noting(DIM, 4), Noting(DIM, 4)
+    index.note = {"steps": [1, 2], "last": [{"loss": torch.ones(2)}]}
+    save(nn.Sequential(index), tmp_path)
+    load(nn.Sequential(empty), tmp_path)
+    assert_same(empty.note, index.note)
+
+
+def test_an_optimizer_gets_the_saved_state_whatever_it_has(tmp_path):
+    def with_optimizer():
+        model = Model("cpu")
+        return model, torch.optim.Adam([p for p in model.parameters() if p.requires_grad])
+
+    model, optimizer = with_optimizer()
+    save(model, tmp_path / "fresh", optimizer=optimizer)
+    assert not optimizer.state
+    step(model, optimizer, "cpu")
+    save(model, tmp_path / "stepped", optimizer=optimizer)
+    other, theirs = with_optimizer()
+    other(torch.arange(3)).backward()
+    load(other, tmp_path / "stepped", optimizer=theirs)
+    assert_same(theirs.state[other.encoder.weight], optimizer.state[model.encoder.weight])
+    load(other, tmp_path / "fresh", optimizer=theirs)
+    assert not any(theirs.state.values())
+
+
 def training_resumes_under_any_wrapper(device, folder):
     wrappers = [under_ddp, under_fsdp, lambda model: compiled(under_ddp(model))]
     for number, wrap in enumerate(wrappers):

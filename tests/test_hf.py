@@ -167,6 +167,34 @@ def test_a_loaded_model_trains_resumes_and_saves_under_trainer(tmp_path):
     assert train(other, 3, True).memory.ntotal == 100
 
 
+def test_the_constructors_module_is_kept_when_only_k_differs(tmp_path):
+    class Marking(Retriever):
+        def __init__(self, config):
+            super().__init__(config)
+            self.memory.mark = "built"
+
+    model = retriever()
+    model.memory.k = 3
+    prepare(model).save_pretrained(tmp_path)
+    loaded = Marking.from_pretrained(tmp_path, config=model.config)
+    assert (loaded.memory.mark, loaded.memory.k, loaded.memory.ntotal) == ("built", 3, 100)
+
+
+def test_modules_may_be_taken_out_again(tmp_path):
+    model = prepare(compressed(bert()))
+    model.set_input_embeddings(nn.Embedding(WORDS, WIDTH))
+    assert_equal_models(reloaded(model, tmp_path), model)
+
+
+def test_a_container_that_the_constructor_does_not_build_is_refused(tmp_path):
+    added, wrapped = bert(), compressed(bert())
+    added.memories = nn.ModuleDict({"first": PQIndex(4, 2)})
+    wrapped.set_input_embeddings(nn.Sequential(wrapped.get_input_embeddings()))
+    for model, container in ((added, "ModuleDict"), (wrapped, "Sequential")):
+        with pytest.raises(ValueError, match=f"lay in a {container}"):
+            reloaded(model, tmp_path)
+
+
 def test_what_prepare_refuses():
     with pytest.raises(ValueError, match="holds no torchpq module"):
         prepare(bert())

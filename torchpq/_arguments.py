@@ -100,7 +100,8 @@ def as_id_set(name: str, ids: Array, device: torch.device) -> Tensor:
         ids = as_tensor(name, ids)
     assert isinstance(ids, Tensor)
     # More bytes than there are ids for them to name.
-    if ids.dtype == torch.uint8 and ids.dim() > 0 and ids.size(-1) > 256 and int(ids.max()) <= 1:
+    is_suspect = ids.dtype == torch.uint8 and ids.dim() > 0 and not torch.compiler.is_compiling()
+    if is_suspect and ids.size(-1) > 256 and ids.numel() > 0 and int(ids.max()) <= 1:
         raise TypeError(
             f"{name} looks like a mask, but uint8 values are taken for ids; make it bool, and pass "
             "ids[mask.bool()]"

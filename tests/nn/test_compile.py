@@ -54,7 +54,7 @@ def test_a_compiled_search_follows_a_changing_index_without_recompiling(kind, re
     index, counter = filled(kind, device), CompileCounterWithBackend("eager")
 
     def search(*arguments):
-        assert index.codebook is not None and index.center is None  # members that are read first
+        assert index.centroids is None or len(index.centroids) == 8
         return index(*arguments)
 
     compiled = torch.compile(search if reads_first else index, backend=counter, fullgraph=True)

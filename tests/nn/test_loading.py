@@ -10,7 +10,6 @@ import torch
 from leaks import with_peak
 from nn.helpers import (
     DIM,
-    LAYERS,
     MAKERS,
     assert_same,
     assert_searches_right,
@@ -191,17 +190,38 @@ def test_opening_a_mapped_state_takes_little_memory(tmp_path):
     assert with_peak(lambda: from_state_dict(state), "cpu")[1] < state["codes"].nbytes / 5
 
 
-@pytest.mark.parametrize("kind", LAYERS[1:])
-def test_a_layers_mapped_codes_are_shared_and_never_written(kind, tmp_path):
-    layer, x = module_and_input(kind)
-    state = mapped_by_torch(layer.state_dict(), tmp_path / "layer")
-    opened = from_state_dict(state)
-    assert opened.codes.data_ptr() == state["codes"].data_ptr()
-    assert_same(opened(x), layer(x))
-    opened.load_state_dict(blank(layer).state_dict())
-    assert_same(state, layer.state_dict())
+@pytest.mark.parametrize("kind", ["flat", "embedding"])
+def test_a_mapped_module_may_be_saved_over_its_file(kind, tmp_path):
+    module, x = module_and_input(kind)
+    opened = from_state_dict(mapped_by_torch(module.state_dict(), tmp_path / "file"))
+    torch.save({"first": torch.ones(3000), "state": opened.state_dict()}, tmp_path / "file")
+    assert_same(opened(x), module(x))
+    assert_same(torch.load(tmp_path / "file")["state"], module.state_dict())
 
 
-def test_a_state_in_memory_is_copied():
-    for state in (filled("flat").state_dict(), module_and_input("embedding")[0].state_dict()):
-        assert not addresses([state["codes"]]) & addresses(from_state_dict(state).buffers())
+def test_a_state_in_memory_is_copied(tmp_path):
+    torch.save(filled("flat").state_dict(), tmp_path / "file")
+    for state in (filled("flat").state_dict(), torch.load(tmp_path / "file")):
+        assert not addresses([state["codes"], state["ids"]]) & addresses(
+            from_state_dict(state).buffers()
+        )
+
+
+def test_a_refused_state_leaves_a_subclasss_children_alone():
+    index, other = PQIndex(DIM, 4), PQIndex(DIM, 4)
+    index.mix, other.mix = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    before = copy.deepcopy(index.state_dict())
+    with pytest.raises(RuntimeError, match="Unexpected"):
+        index.load_state_dict(other.state_dict() | {"extra": torch.ones(1)})
+    assert_same(index.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("flat", "center"), ("hamming", "centroids"), ("hamming", "codebook")]
+)
+def test_a_name_that_another_kind_uses_is_the_users_own(kind, name):
+    index, plain, x = filled(kind), filled(kind), vectors(5, 2)
+    setattr(index, name, torch.ones(DIM).half())
+    assert_same(
+        (index.add(x), index(x), index.state_dict()), (plain.add(x), plain(x), plain.state_dict())
+    )

@@ -75,6 +75,11 @@ class Bare(PQIndex):
         return self.__dict__.copy()
 
 
+class Restoring(PQIndex):
+    def __setstate__(self, state):
+        self.__dict__.update(state, is_restored=True)
+
+
 def negated(module, inputs, outputs):
     return -outputs[0], outputs[1]
 
@@ -100,11 +105,26 @@ def test_a_copy_keeps_ties_flags_hooks_and_a_subclass(copied):
 
 
 @every_way
-def test_a_subclass_may_pickle_its_bare_attributes(copied):
-    index, x = Bare(DIM, 4, 4).fit(vectors(50, 0)), vectors(9, 1)
+@pytest.mark.parametrize("kind", [Bare, Restoring])
+def test_a_subclass_may_handle_its_bare_attributes(kind, copied):
+    index, x = kind(DIM, 4, 4).fit(vectors(50, 0)), vectors(9, 1)
     index.add(x)
     twin = copied(index)
     assert_same((twin.ntotal, twin(x)), (9, index(x)))
+
+
+def test_a_deep_copy_has_buffers_of_the_same_shapes(device):
+    model = nn.Sequential(nn.Linear(2, 2), filled("ivf", device)).eval()
+    averaged = torch.optim.swa_utils.AveragedModel(model)
+    averaged.update_parameters(model)
+    assert_same(list(averaged.module.buffers()), list(model.buffers()))
+    assert not any(part.training for part in pickle.loads(pickle.dumps(model)).modules())
+
+
+def test_weights_only_needs_no_more_than_the_class(tmp_path):
+    torch.save(index := filled("flat"), tmp_path / "index")
+    with torch.serialization.safe_globals([PQIndex]):
+        assert_same(torch.load(tmp_path / "index").state_dict(), index.state_dict())
 
 
 def test_a_parametrized_layer_can_be_copied():

@@ -81,3 +81,15 @@ def test_a_pickled_sharded_index_opens(device):
     sharded = saved_again(stored["module"])
     assert (type(sharded), sharded.group, sharded.nprobe) == (ShardedIndex, None, 3)
     torch.testing.assert_close(sharded.index(stored["input"]), stored["output"])
+
+
+@every_class
+def test_pickles_open_under_weights_only(name):
+    with torch.serialization.safe_globals([getattr(torchpq.nn, name)]):
+        stored = torch.load(CHECKPOINTS / f"{name}.v1.pickle.pt", weights_only=True)
+    torch.testing.assert_close(stored["module"](stored["input"]), stored["output"])
+
+
+def test_a_pickled_exclusion_from_ddp_asks_to_be_renewed():
+    with pytest.warns(UserWarning, match="call exclude_index_buffers"):
+        assert unpickled("Excluded", "cpu")[0].ntotal == 4

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from torchpq._arguments import is_distributed
 from torchpq.distributed._exchange import gathered
 from torchpq.distributed._reader import Reader, State, call_checkpoint
 from torchpq.distributed._sharded_index import ShardedIndex
@@ -51,7 +52,11 @@ def save(
         _check_ranks_agree(state, common, group)
     checkpoint: State = {"model": state}
     if optimizer is not None:
+        is_fresh = not optimizer.state
         checkpoint["optimizer"] = states.get_optimizer_state_dict(model, optimizer)
+        if is_fresh:  # that has made up a state, and counted a step
+            optimizer.state.clear()
+            checkpoint["optimizer"]["state"] = {}
     call_checkpoint(
         dcp.save, checkpoint, folder, process_group=group, no_dist=not dist.is_initialized()
     )
@@ -75,6 +80,9 @@ def load(
         gathered(work, group) if dist.is_initialized() else work()
 
     state, modules = states.get_model_state_dict(model), list(_torchpq_modules(model))
+    parameters = {
+        key: x for key, x in state.items() if is_distributed(x)
+    }  # their states shard alike
 
     def load_ours() -> None:
         checkpoint = Reader(folder)
@@ -94,7 +102,7 @@ def load(
     def load_others() -> None:
         checkpoint = Reader(folder)
         if optimizer is not None:  # first, as the model's tensors are filled in place
-            saved = checkpoint.optimizer_state(states.get_optimizer_state_dict(model, optimizer))
+            saved = checkpoint.optimizer_state(parameters)
         checkpoint.fill({"model": state})
         if optimizer is not None:
             states.set_optimizer_state_dict(model, optimizer, saved)
@@ -146,6 +154,6 @@ def _check_ranks_agree(
             if found != expected:
                 raise ValueError(
                     f"the index {prefix[:-1] or 'given as the model'!r} differs between ranks "
-                    f"{other} and {rank} in {key.removeprefix(prefix)}; wrap it in a ShardedIndex, "
-                    "or save its state dict on each rank"
+                    f"{other} and {rank} in {key.removeprefix(prefix)}; only the rows of a "
+                    "ShardedIndex may differ"
                 )

@@ -38,7 +38,9 @@ class Reader:
         from torch.distributed.checkpoint import FileSystemReader
 
         self.folder = folder
-        self.entries: State = FileSystemReader(folder).read_metadata().state_dict_metadata
+        metadata = FileSystemReader(folder).read_metadata()
+        self.entries: State = metadata.state_dict_metadata
+        self.paths: dict[str, tuple] = metadata.planner_data  # of each entry, before flattening
 
     def fill(self, state: State) -> None:
         from torch.distributed.checkpoint import load
@@ -56,7 +58,7 @@ class Reader:
                 state[prefix + name] = torch.empty(
                     entry.size, dtype=entry.properties.dtype, device="cpu"
                 )
-            else:  # a subclass's extra state
+            else:  # no tensor
                 state[prefix + name] = None
         self.fill(state)
         return {name: state[prefix + name] for name in names}
@@ -83,9 +85,11 @@ class Reader:
             if not (prefix + name).startswith(tuple(shards))
         ]
         if not isinstance(module, VectorIndex) or (not shards and place[1] == 1):
-            return self.read(prefix, names, like)
+            return self.nested(prefix, self.read(prefix, names, like))
         row_keys = Shard(module).row_keys
-        others = self.read(prefix, [name for name in names if name not in row_keys], like)
+        others = self.nested(
+            prefix, self.read(prefix, [name for name in names if name not in row_keys], like)
+        )
         return others | self.rows(shards or [prefix], row_keys, *place) if others else {}
 
     def rows(self, shards: list[str], keys: list[str], rank: int, ranks: int) -> State:
@@ -107,12 +111,38 @@ class Reader:
         largest = max(self.read(shard, ["largest_id"], {})["largest_id"] for shard in shards)
         return joined_rows(parts) | {"largest_id": largest}
 
-    def optimizer_state(self, like: State) -> State:
-        """A parameter that never had a gradient has no state, which is no fault."""
-        if not self.names_under("optimizer."):
+    def nested(self, prefix: str, flat: State) -> State:
+        """The entries under ``prefix``, in the dictionaries and lists that they were saved in."""
+        root: State = {}
+        for name, value in flat.items():
+            top, first, *rest = self.paths[prefix + name]
+            path, node = [f"{top}.{first}".removeprefix(prefix), *rest], root
+            for step in path[:-1]:
+                node = node.setdefault(step, {})
+            node[path[-1]] = value
+        return _with_lists(root)
+
+    def optimizer_state(self, parameters: State) -> State:
+        """As it was saved, whatever state the optimizer has now."""
+        if not (names := self.names_under("optimizer.")):
             raise RuntimeError(f"the checkpoint in {self.folder} was saved with no optimizer")
-        for name in like["state"]:
-            if not self.names_under(f"optimizer.state.{name}."):
-                like["state"][name] = {}
-        self.fill({"optimizer": like})
-        return like
+        like = {}
+        for name in names:
+            parameter = parameters.get(self.paths["optimizer." + name][2])
+            if (
+                parameter is not None
+                and getattr(self.entries["optimizer." + name], "size", None) == parameter.shape
+            ):
+                like[name] = parameter
+        saved = self.nested("optimizer.", self.read("optimizer.", names, like))
+        # A parameter that never had a gradient has no state, which is no fault.
+        unused: State = {name: {} for group in saved["param_groups"] for name in group["params"]}
+        return saved | {"state": unused | saved.get("state", {})}
+
+
+def _with_lists(node: Any) -> Any:
+    if type(node) is not dict:
+        return node
+    items = {key: _with_lists(value) for key, value in node.items()}
+    is_list = len(items) > 0 and items.keys() == set(range(len(items)))
+    return [items[place] for place in range(len(items))] if is_list else items

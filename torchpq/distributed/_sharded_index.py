@@ -75,10 +75,9 @@ class ShardedIndex(nn.Module):
             as_array("x", x) if is_distributed(x) else x
         )  # collective, so not where a rank may skip it
         counts = gathered(lambda: len(shard.training_rows(x)), self.group)
-        wanted = _fitting.sample_rows(getattr(index, "nlist", 0), 2 ** getattr(index, "bits", 8))
 
         def send_sample() -> list[Message]:
-            share = math.ceil(wanted * counts[rank] / max(1, sum(counts)))
+            share = math.ceil(shard.sample_size() * counts[rank] / max(1, sum(counts)))
             messages: list[Message] = [{} for _ in counts]
             if share > 0:
                 chosen = _fitting.choose(counts[rank], share, seeded(seed))

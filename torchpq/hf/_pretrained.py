@@ -5,6 +5,7 @@ So while it loads, a receiver with a buffer for each takes the module's place.
 """
 
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torchpq.distributed import ShardedIndex
+from torchpq.nn._state.format import StateError, StateReader
 from torchpq.nn._state.module import KINDS, Module
 
 Model = TypeVar("Model", bound=PreTrainedModel)
@@ -31,11 +33,14 @@ def prepare(model: Model) -> Model:
     if other is not None and (method := dict(other).get("quant_method")) != METHOD:
         raise ValueError(f"the model has a quantization_config of {method}, and can hold only one")
     places = _places(model)
-    if not places:
+    if not places and other is None:
         raise ValueError("the model holds no torchpq module; call prepare after putting them in")
+    if not places:  # they have been taken out again
+        del model.config.quantization_config
+        return model
     modules = [
         {
-            "names": names,
+            "names": [(name, _class_name(_parent(model, name))) for name in names],
             "kind": module._KIND.__name__,
             "class": _class_name(module),
             "settings": module._settings(),
@@ -43,7 +48,7 @@ def prepare(model: Model) -> Model:
         for module, names in places.items()
     ]
     base = "" if model.base_model is model else model.base_model_prefix + "."
-    model.config.quantization_config = Config(modules, base)
+    model.config.quantization_config = Config(modules, base).to_dict()
     _drop_lost_ties(model)
     # A module with several names is saved under its first.
     repeats = {
@@ -153,22 +158,29 @@ class Quantizer(HfQuantizer):
         if self.places:
             prepare(model)
 
-    def _names_in(self, model: Any, names: list[str]) -> list[str]:
-        """The saved names as this model has them, with or without a head. Others are left out."""
-        saved_base = self.quantization_config.base
+    def _names_in(self, model: Any, parents: list[tuple[str, str]]) -> list[str]:
+        """The saved names as this model has them, less those in a head that it lacks."""
+        saved_base, names = self.quantization_config.base, []
         base = "" if model.base_model is model else model.base_model_prefix + "."
-        if not (saved_base and base):
-            names = [
-                base + name.removeprefix(saved_base)
-                for name in names
-                if name.startswith(saved_base)
-            ]
-        parents = dict(model.named_modules(remove_duplicate=False))
-        return [name for name in names if name.rpartition(".")[0] in parents]
+        has_same_head = model.config.architectures == [_class_name(model)]
+        modules = dict(model.named_modules(remove_duplicate=False))
+        for saved, parent_class in parents:
+            in_base = saved.startswith(saved_base)
+            name = base + saved.removeprefix(saved_base) if in_base else saved
+            parent = modules.get(name.rpartition(".")[0])
+            if parent is not None and _class_name(parent) == parent_class:
+                names.append(name)
+            elif parent is model and base:  # another head, which may have a use for it
+                names += [name] * hasattr(model, name)
+            elif in_base or has_same_head:
+                raise ValueError(
+                    f"{saved} lay in a {parent_class}, so the model's constructor must build that"
+                )
+        return names
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         """What lets a tensor have another shape than the buffer that receives it."""
-        return isinstance(model.get_submodule(param_name.rpartition(".")[0]), Receiver)
+        return isinstance(_parent(model, param_name), Receiver)
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
@@ -180,8 +192,7 @@ class Quantizer(HfQuantizer):
 
 def _module_for(model: nn.Module, name: str, saved: dict[str, Any]) -> Module:
     """The module that the model's constructor built if it is of the user's class, or a new one."""
-    parent, _, own_name = name.rpartition(".")
-    built = getattr(model.get_submodule(parent), own_name, None)
+    built = getattr(_parent(model, name), name.rpartition(".")[2], None)
     if saved["class"] != saved["kind"]:
         if not isinstance(built, Module) or _class_name(built) != saved["class"]:
             raise ValueError(
@@ -191,12 +202,18 @@ def _module_for(model: nn.Module, name: str, saved: dict[str, Any]) -> Module:
         return built
     if saved["kind"] not in KINDS:
         raise ValueError(f"{name} is a {saved['kind']}, which this torchpq lacks; upgrade torchpq")
-    if isinstance(built, Module) and built._settings() == saved["settings"]:
-        return built
     with torch.device("meta"):
-        return KINDS[saved["kind"]](**saved["settings"])
+        module = KINDS[saved["kind"]](**saved["settings"])
+    if isinstance(built, Module) and built._KIND is module._KIND:
+        with suppress(StateError):
+            built._load_header(StateReader(module.state_dict(), ""))
+            return built
+    return module
 
 
 def _put(model: nn.Module, name: str, module: nn.Module) -> None:
-    parent, _, own_name = name.rpartition(".")
-    setattr(model.get_submodule(parent), own_name, module)
+    setattr(_parent(model, name), name.rpartition(".")[2], module)
+
+
+def _parent(model: nn.Module, name: str) -> nn.Module:
+    return model.get_submodule(name.rpartition(".")[0])

@@ -21,13 +21,15 @@ Result = TypeVar("Result")
 
 
 class Index(Module):
+    __constants__ = ["_has_lists"]  # noqa: RUF012  (so that a script compiles one branch alone)
     k: int
     if TYPE_CHECKING:
         _storage: Storage
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         super().__init__(arguments)
-        attach(self, "_storage", Storage(getattr(self, "nlist", 1)))
+        self._has_lists = "nlist" in self._SETTINGS
+        attach(self, "_storage", Storage(self._settings().get("nlist", 1)))
         self.ntotal = 0  # an attribute, as a saved script loses its properties
 
     # What a subclass defines.
@@ -277,7 +279,7 @@ class Index(Module):
         return [f"ntotal={self.ntotal}", *super()._status()]
 
     def _content_keys(self) -> list[str]:
-        lists = ["list_starts", "list_ends"] if "nlist" in self._SETTINGS else []
+        lists = ["list_starts", "list_ends"] if self._has_lists else []
         return [*self._storage, "largest_id", *lists]
 
     def _contents(self) -> dict[str, Tensor]:
@@ -289,10 +291,13 @@ class Index(Module):
     def _load_contents(self, state: StateReader, assign: bool) -> None:
         otherwise = state.tensor("ids", torch.int64, [None]) if assign else self._storage.ends
         device = next(iter(self._learned().values()), otherwise).device
-        self._adopt(read_rows(state, self._storage, "nlist" in self._SETTINGS, device, assign))
+        self._adopt(read_rows(state, self._storage, self._has_lists, device, assign))
 
-    def _adopt(self, rows: dict[str, Any]) -> None:
-        self._storage.adopt(rows)
+    def _adopt(self, rows: dict[str, Any] | Storage) -> None:
+        if isinstance(rows, Storage):
+            attach(self, "_storage", rows)
+        else:
+            self._storage.adopt(rows)
         self.ntotal = self._storage.count()
 
 

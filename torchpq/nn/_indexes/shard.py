@@ -33,6 +33,9 @@ class Shard:
         self.row_keys = index._content_keys()  # of the state
         self.learned, self.set_fit = index._learned, index._set_fit
 
+    def sample_size(self) -> int:
+        return _fitting.sample_rows(self.settings.get("nlist", 0), self._index._codewords)
+
     def training_rows(self, x: Any) -> Array:
         self._index._check_empty()
         return _fitting.training_rows(x, self._index.dim, 0, "")
@@ -81,6 +84,5 @@ class Shard:
             return scores, ids
         if index.refine > 0:
             return attached(scores, ids, queries, best["vectors"], index._metric, None, None), ids
-        centroids = None if index.centroids is None else index.centroids[best["lists"]]
-        frame = index._metric, index.rotation, centroids
+        frame = index._metric, index.rotation, index._offsets(best["lists"])
         return attached(scores, ids, queries, index._decode(best), *frame), ids

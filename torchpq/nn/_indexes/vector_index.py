@@ -1,7 +1,7 @@
 """The geometry of an index: metric, centre, rotation, lists and refinement.
 
-A vector is *prepared* (made float, and unit for the cosine), then *placed* (centred and rotated),
-and loses the centroid of its list. What is left goes to the kind of code, which is a subclass.
+A vector is *prepared* (made float, and unit for the cosine), then *placed* (rotated, and perhaps
+centred), and loses the centroid of its list. What is left goes to the kind of code, a subclass.
 """
 
 from collections.abc import Mapping
@@ -44,22 +44,23 @@ class VectorIndex(Index):
     dim: int
     refine: int
     nprobe: int  # with lists
-    center, centroids, rotation = Member(), Member(), Member()
+    centroids, rotation = Member(), Member()  # the former with lists
 
     def __init__(self, arguments: Mapping[str, Any], needs_fit: bool) -> None:
         super().__init__(arguments)
-        self._is_placed = False  # whether it has a centre or a rotation
         self._needs_fit, self._was_sharded = needs_fit, False
-        self._metric = getattr(self, "metric", "ip")  # of the float scores
+        self._metric = self._settings().get("metric", "ip")  # of the float scores
         self._op_metric = "l2" if self._metric == "l2" else "ip"
-        for name in ("center", "centroids", "rotation"):
-            self.register_buffer(name, None)
-        if "nlist" in self._SETTINGS:
-            self.centroids = torch.zeros(len(self._storage.ends), self.dim, dtype=torch.float32)
+        self._codewords = 1  # the fewest rows that the kind of code can learn from
+        self._places_queries = False  # whether _placed does anything to them
+        if self._has_lists:
+            shape = len(self._storage.ends), self.dim
+            self.register_buffer("centroids", torch.zeros(shape, dtype=torch.float32))
+        self.register_buffer("rotation", None)
         if self.refine > 0:
             self._storage.declare("vectors", torch.float16, self.dim)
 
-    # What a kind of code defines. It also declares its columns, and any centre or rotation.
+    # What a kind of code defines. It also declares its columns.
 
     def _learn(
         self, x: Tensor, rng: np.random.Generator, progress: bool | None
@@ -88,8 +89,8 @@ class VectorIndex(Index):
         # FSDP puts a whole tensor back for the length of a forward, so this must be remembered.
         if is_distributed(value) and self._keeps_dtype(name):
             self._was_sharded = True
-        if name in ("center", "rotation") and value is not None:
-            self._is_placed = True
+        if name == "rotation" and value is not None:
+            self._places_queries = True
         super().__setattr__(name, value)
 
     def _check_intact(self) -> None:
@@ -103,7 +104,7 @@ class VectorIndex(Index):
             is_cast = codebook is not None and codebook.dtype != torch.float32
         else:
             is_cast = self._storage.extent.dtype != torch.float32
-            if hasattr(self, "nprobe"):  # noqa: SIM102  (TorchScript must see this test alone)
+            if self._has_lists:  # noqa: SIM102  (TorchScript must see this test alone)
                 if self.nprobe < 1:
                     raise ValueError(f"nprobe must be at least 1, got {self.nprobe}")
             if self.refine < 0 or (self.refine > 0) != ("vectors" in self._storage.columns()):
@@ -139,15 +140,12 @@ class VectorIndex(Index):
         return unit(floats) if self._metric == "cosine" else floats
 
     def _placed(self, x: Tensor) -> Tensor:
-        if x.dtype == torch.uint8:  # codes, which a kind takes as they are
-            return x
-        center = self.center
-        return rotated(x if center is None else x - center, self.rotation)
+        return rotated(x, self.rotation)
 
     def _rows_for(self, x: Tensor, first_row: int) -> tuple[Tensor, dict[str, Tensor]]:
         x = self._prepared("x", finite_floats(x, first_row) if x.is_floating_point() else x)
         lists, residuals = x.new_zeros([x.size(0)], dtype=torch.int32), self._placed(x)
-        if self.centroids is not None:
+        if self._has_lists:
             lists, residuals = _nearest(residuals, self.centroids)
         columns = self._encode(residuals)
         if self.refine > 0:
@@ -168,13 +166,15 @@ class VectorIndex(Index):
         """
         self._check_intact()
         self._check_empty()
-        rng, nlist, bits = seeded(seed), getattr(self, "nlist", 0), getattr(self, "bits", 0)
-        purpose = f"for nlist={nlist}" if nlist > 2**bits else f"for bits={bits}"
-        rows = _fitting.training_rows(x, self.dim, max(nlist, 2**bits), purpose)
-        chosen = _fitting.choose(len(rows), _fitting.sample_rows(nlist, 2**bits), rng)
+        rng, nlist, codewords = seeded(seed), self._settings().get("nlist", 0), self._codewords
+        purpose = (
+            f"for nlist={nlist}" if nlist > codewords else f"for bits={codewords.bit_length() - 1}"
+        )
+        rows = _fitting.training_rows(x, self.dim, max(nlist, codewords), purpose)
+        chosen = _fitting.choose(len(rows), _fitting.sample_rows(nlist, codewords), rng)
         sample = self._prepared("x", _fitting.read_sample(rows, chosen, self._device(), progress))
 
-        residuals, centroids = _fitting.subset(sample, _fitting.codebook_rows(2**bits), rng), None
+        residuals, centroids = _fitting.subset(sample, _fitting.codebook_rows(codewords), rng), None
         if nlist:
             coarse = _fitting.subset(sample, _fitting.ROWS_PER_CENTROID * nlist, rng)
             centroids = _fitting.learn_centroids(coarse, nlist, self._metric, rng, progress)
@@ -187,6 +187,13 @@ class VectorIndex(Index):
 
     # Vectors on their way out.
 
+    def _offsets(self, lists: Tensor) -> Tensor | None:
+        """What the rows of these lists have lost."""
+        if self._has_lists:
+            return self.centroids[lists]
+        else:
+            return None
+
     def _candidates(
         self, queries: Tensor, k: int, mask: Tensor | None, barred: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -198,7 +205,7 @@ class VectorIndex(Index):
             if k < 0 or k > 4096 or wanted > 4096:
                 self._check_k(k, queries, self.refine > 0 or barred is not None)
         prepared = self._prepared("queries", queries)
-        placed = self._placed(prepared) if self._is_placed else prepared
+        placed = self._placed(prepared) if self._places_queries else prepared
         scores, rows, ids = self._scan(
             placed, wanted + (0 if barred is None else barred.size(-1)), mask
         )
@@ -231,10 +238,8 @@ class VectorIndex(Index):
         self._check_intact()
         rows = self._present_rows(ids)
         vectors = self._decode({name: x[rows] for name, x in self._storage.columns().items()})
-        if self.centroids is not None:
-            vectors = (
-                self.centroids[lists_of(rows, self._storage.starts, self._storage.ends)] + vectors
-            )
+        offsets = self._offsets(lists_of(rows, self._storage.starts, self._storage.ends))
+        vectors = vectors if offsets is None else offsets + vectors
         return unrotated(vectors, self.rotation).masked_fill((rows < 0).unsqueeze(-1), 0.0)
 
     def _load_contents(self, state: StateReader, assign: bool) -> None:
@@ -243,4 +248,4 @@ class VectorIndex(Index):
             raise StateError(f"it holds {self.ntotal} rows but is not fitted")
 
     def _keeps_dtype(self, name: str) -> bool:
-        return name in ("center", "centroids", "codebook", "rotation")
+        return name == "rotation" or (name == "centroids" and self._has_lists)

@@ -24,11 +24,6 @@ def check_version(version: int) -> None:
         )
 
 
-def is_borrowed(x: Tensor) -> bool:
-    """Whether its memory is a file's, an array's or another process's too."""
-    return x.is_cpu and (x.is_shared() or not x.untyped_storage().resizable())
-
-
 def finite(name: str, saved: Tensor, dtype: torch.dtype) -> Tensor:
     value: Any = saved if saved.dtype == dtype else saved.detach().to(dtype)
     if not bool((value.to_local() if is_distributed(value) else value).isfinite().all()):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpq.nn._state.format import StateError, StateReader, is_borrowed
+from torchpq.nn._state.format import StateError, StateReader
 from torchpq.nn._state.module import KINDS
 
 
@@ -25,7 +25,7 @@ def from_state_dict(state: Mapping[str, Tensor], prefix: str = "") -> torch.nn.M
     """The module that ``state`` was taken from, on the device of its tensors.
 
     ``prefix``, such as ``"memory."``, picks a module out of the state of a larger model. The
-    rows of a memory-mapped state stay in its file until the module is first changed.
+    rows of a memory-mapped index stay in their file until it is first changed or saved.
     """
     if not isinstance(state, Mapping):
         raise TypeError(
@@ -44,10 +44,6 @@ def from_state_dict(state: Mapping[str, Tensor], prefix: str = "") -> torch.nn.M
         module = kind(**{key: reader.setting(key, how) for key, how in kind._SETTINGS.items()})
     own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
     for key, like in module._learned().items():
-        saved = reader.like(key, like).detach()
-        stays_in_file = (
-            not saved.is_floating_point() and saved.is_contiguous() and is_borrowed(saved)
-        )
-        own[key] = saved if stays_in_file else saved.clone(memory_format=torch.contiguous_format)
+        own[key] = reader.like(key, like).detach().clone(memory_format=torch.contiguous_format)
     module.load_state_dict(own, assign=True)
     return module

@@ -11,7 +11,7 @@ from torchpq._arguments import is_distributed
 from torchpq.nn._state import pickles
 from torchpq.nn._state.changes import transaction, will_write
 from torchpq.nn._state.checkpoint_keys import CheckpointKeys, StandIn
-from torchpq.nn._state.format import VERSION, StateError, StateReader, finite, is_borrowed, stored
+from torchpq.nn._state.format import VERSION, StateError, StateReader, finite, stored
 from torchpq.nn._state.settings import Setting, declared_by
 
 Self = TypeVar("Self", bound="Module")
@@ -23,7 +23,9 @@ def public(kind: type[Self]) -> type[Self]:
     kind.__module__ = "torchpq.nn"
     kind._KIND, kind._SETTINGS = kind, declared_by(kind)
     # A script checks no assignment, but refuses one to these.
-    kind.__constants__ = [name for name, it in kind._SETTINGS.items() if not it.may_change(1)]
+    fixed = [name for name, it in kind._SETTINGS.items() if not it.may_change(1)]
+    kind.__constants__ = [*kind.__constants__, *fixed]
+    pickles.open_released(kind)
     KINDS[kind.__name__] = kind
     return kind
 
@@ -31,14 +33,20 @@ def public(kind: type[Self]) -> type[Self]:
 class Module(CheckpointKeys):
     _KIND: ClassVar[type["Module"]]  # the public class, also for a user's subclass of it
     _SETTINGS: ClassVar[dict[str, Setting]]
-    __constants__: ClassVar[list[str]]
+    __constants__: ClassVar[list[str]] = []
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """Makes each setting among the constructor's ``locals()`` an attribute."""
         super().__init__()
         self._fitted = False
         for name, setting in self._SETTINGS.items():
-            self.__dict__[name] = setting.checked(name, arguments[name])
+            super().__setattr__(name, setting.checked(name, arguments[name]))
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A user's ``__setstate__`` gets a whole ``__dict__``, as it would in any module."""
+        super().__init_subclass__(**options)
+        if (theirs := vars(cls).get("__setstate__")) is not None:
+            cls.__setstate__ = lambda self, state: theirs(self, pickles.unpacked(self._KIND, state))  # type: ignore[method-assign, assignment]
 
     # What a subclass may define.
 
@@ -100,9 +108,10 @@ class Module(CheckpointKeys):
         return transaction(self, any(x.is_inference() for x in self._learned().values()))
 
     def _will_overwrite(self, name: str, tensor: Tensor) -> None:
-        # Another process's codes would lose their meaning, and a file may be read-only.
-        if self._keeps_dtype(name) and not is_distributed(tensor) and is_borrowed(tensor):
-            tensor.data = tensor.clone().share_memory_() if tensor.is_shared() else tensor.clone()
+        # Another process's codes would lose their meaning.
+        is_shared = tensor.is_cpu and not is_distributed(tensor) and tensor.is_shared()
+        if is_shared and self._keeps_dtype(name):
+            tensor.data = tensor.clone().share_memory_()
         will_write(tensor)
 
     def _set_fit(self, **learned: Tensor | None) -> None:
@@ -144,7 +153,7 @@ class Module(CheckpointKeys):
             may_change = setting.may_change(own) and setting.may_change(saved)
             if saved != own and not (may_change or setting.follows_state):
                 raise StateError(f"it has {name}={saved!r}, but this module has {name}={own!r}")
-            self.__dict__[name] = saved
+            super().__setattr__(name, saved)
         self._fitted = bool(state.tensor("fitted", torch.bool, ()))
 
     def _load_from_state_dict(
@@ -194,6 +203,9 @@ class Module(CheckpointKeys):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         with self._editing():  # PyTorch refuses an unexpected key only after it has loaded the rest
+            for child in self.children():
+                for value in child.state_dict(keep_vars=True).values():
+                    will_write(value)
             return super().load_state_dict(state_dict, strict, assign)
 
     def __getstate__(self) -> dict[str, Any]:

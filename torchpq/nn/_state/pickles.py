@@ -4,7 +4,10 @@ and in place of torchpq's own a versioned state. docs/format.md describes it.
 No tensor is read while unpickling, as torch's legacy format fills them only afterwards.
 """
 
+import copy
 import sys
+import warnings
+from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,19 +20,35 @@ if TYPE_CHECKING:
 
 _KEY = "_torchpq_state"
 _OF_PYTORCH = vars(nn.Module()).keys()
-# The pickles of format version 1 name each class by its file.
-_FILES = "hamming_index ivfpq_index pq_index pq_embedding product_quantizer shortlist_linear"
-sys.modules.update({f"torchpq.nn._{name}": sys.modules["torchpq.nn"] for name in _FILES.split()})
+# The first release's pickles name each of its classes by a file.
+_FILES = {
+    "HammingIndex": "_hamming_index",
+    "IVFPQIndex": "_ivfpq_index",
+    "PQEmbedding": "_pq_embedding",
+    "PQIndex": "_pq_index",
+    "ProductQuantizer": "_product_quantizer",
+    "ShortlistLinear": "_shortlist_linear",
+}
 
 
-class _Copied(dict[str, Any]):
-    """Spares ``deepcopy`` a second copy of the rows."""
+def open_released(kind: type) -> None:
+    """Under ``weights_only`` too, where naming the class no longer allows its old path."""
+    if file := _FILES.get(kind.__name__):
+        sys.modules[f"torchpq.nn.{file}"] = sys.modules["torchpq.nn"]
+        torch.serialization.add_safe_globals([(kind, f"torchpq.nn.{file}.{kind.__name__}")])
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
-        return dict(self)
+
+class _Rows:
+    """A pickle gets them packed. ``deepcopy`` keeps their layout, for tools that pair buffers."""
+
+    def __init__(self, storage: Any) -> None:
+        self.storage = storage
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.storage, memo)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (), None, None, iter(self.items())
+        return OrderedDict, (), None, None, iter(self.storage.packed(spare_row=True).items())
 
 
 def _blank(kind: type["Module"], settings: dict[str, Any]) -> Any:
@@ -38,31 +57,28 @@ def _blank(kind: type["Module"], settings: dict[str, Any]) -> Any:
 
 
 def packed(module: "Module", attributes: dict[str, Any]) -> dict[str, Any]:
-    blank = _blank(module._KIND, module._settings())
-    state = _Copied(format_version=VERSION, settings=module._settings(), fitted=module._fitted)
-    children = dict(attributes["_modules"])
-    if "_storage" in blank._modules:
-        state["rows"] = children.pop("_storage").packed(spare_row=True)
-    own = vars(blank).keys() - _OF_PYTORCH
+    settings, children = module._settings(), dict(attributes["_modules"])
+    state = {"format_version": VERSION, "settings": settings, "fitted": module._fitted}
+    own = vars(_blank(module._KIND, settings)).keys() - _OF_PYTORCH
+    if "_storage" in own:
+        state["rows"] = _Rows(children.pop("_storage"))
     others = {name: value for name, value in attributes.items() if name not in own}
     return others | {"_modules": children, _KEY: state}
 
 
-def unpacked(kind: type["Module"], attributes: dict[str, Any]) -> dict[str, Any]:
+def unpacked(kind: type["Module"], attributes: Any) -> Any:
+    """The module's ``__dict__``. A state of a subclass's own making stays as it is."""
+    if not isinstance(attributes, dict) or not attributes.keys() & {_KEY, "_fitted"}:
+        return attributes
     attributes = dict(attributes)
     state = attributes.pop(_KEY, None) or _take_bare_state(kind, attributes)
     check_version(state["format_version"])
     blank = _blank(kind, state["settings"])
     blank._fitted = state["fitted"]
-    if "rows" in state:
-        blank._adopt(state["rows"])
-    absent = {name: None for name, buffer in blank._buffers.items() if buffer is None}
-    return (
-        vars(blank)
-        | attributes
-        | {"_buffers": absent | attributes["_buffers"]}
-        | {"_modules": blank._modules | attributes["_modules"]}
-    )
+    if (rows := state.get("rows")) is not None:
+        blank._adopt(rows.storage.packed(spare_row=True) if isinstance(rows, _Rows) else rows)
+    blank.train(attributes["training"])
+    return vars(blank) | attributes | {"_modules": blank._modules | attributes["_modules"]}
 
 
 def _take_bare_state(kind: type["Module"], attributes: dict[str, Any]) -> dict[str, Any]:
@@ -73,6 +89,12 @@ def _take_bare_state(kind: type["Module"], attributes: dict[str, Any]) -> dict[s
         buffers = attributes["_buffers"] = dict(attributes["_buffers"])
         keys = "codes", "ids", "vectors", "list_starts", "list_ends", "list_limits", "extent"
         rows = {key: buffers.pop("_" + key) for key in keys}
+        if getattr(rows["ids"], "_ddp_ignored", False):
+            warnings.warn(
+                "this index's buffers have new names; call exclude_index_buffers on its model "
+                "again before wrapping that in DistributedDataParallel",
+                stacklevel=1,
+            )
         state["rows"] = rows | {
             "largest_id": attributes["_largest_id"],
             "count": attributes["ntotal"],

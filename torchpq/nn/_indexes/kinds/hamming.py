@@ -9,6 +9,8 @@ from torchpq._arguments import Array, as_array, as_floats, check_width, dtype_of
 from torchpq._inputs import chunks, finite_floats
 from torchpq._kmeans import seeded
 from torchpq.nn._fitting import random_rotation, training_rows
+from torchpq.nn._geometry import rotated
+from torchpq.nn._indexes.members import Member
 from torchpq.nn._indexes.vector_index import VectorIndex
 from torchpq.nn._state.module import public
 from torchpq.nn._state.settings import Refine, Results, Size, integer
@@ -30,6 +32,7 @@ class HammingIndex(VectorIndex):
     """
 
     hash_bits: int
+    center = Member()
 
     def __init__(
         self,
@@ -41,8 +44,8 @@ class HammingIndex(VectorIndex):
     ) -> None:
         hash_bits = dim if hash_bits is None else hash_bits
         super().__init__(locals(), needs_fit=False)
-        self.center = torch.zeros(self.dim, dtype=torch.float32)
-        self.rotation = self._rotation_for(0)
+        self.register_buffer("center", torch.zeros(self.dim, dtype=torch.float32))
+        self.rotation, self._places_queries = self._rotation_for(0), True
         self._code_bytes = (self.hash_bits + 7) // 8
         self._storage.declare("codes", torch.uint8, self._code_bytes)
 
@@ -84,6 +87,12 @@ class HammingIndex(VectorIndex):
 
     def _prepared(self, name: str, x: Tensor) -> Tensor:
         return x if x.dtype == torch.uint8 else as_floats(name, x)
+
+    def _placed(self, x: Tensor) -> Tensor:
+        return x if x.dtype == torch.uint8 else rotated(x - self.center, self.rotation)
+
+    def _keeps_dtype(self, name: str) -> bool:
+        return name == "center" or super()._keeps_dtype(name)
 
     def _encode(self, x: Tensor) -> dict[str, Tensor]:
         return {"codes": x if x.dtype == torch.uint8 else torch.ops.torchpq.lsh_encode(x.detach())}

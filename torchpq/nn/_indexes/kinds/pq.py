@@ -26,8 +26,12 @@ class ProductCodes(VectorIndex):
         super().__init__(arguments, needs_fit=True)
         shape = codebook_shape("dim", self.dim, self.m, self.bits)
         self.codebook = nn.Parameter(torch.zeros(shape, dtype=torch.float32), requires_grad=False)
+        self._codewords = shape[1]
         self.rotation = identity(self.dim) if self.rotate else None
         self._storage.declare("codes", torch.uint8, (self.m * self.bits + 7) // 8)
+
+    def _keeps_dtype(self, name: str) -> bool:
+        return name == "codebook" or super()._keeps_dtype(name)
 
     def _learn(
         self, x: Tensor, rng: np.random.Generator, progress: bool | None
@@ -74,6 +78,7 @@ class PQIndex(ProductCodes):
         refine: Refine = 0,
     ) -> None:
         super().__init__(locals())
+        self.register_buffer("centroids", None)
 
     def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         storage = self._storage

@@ -15,7 +15,6 @@ from torchpq.nn._indexes.ids import is_among
 from torchpq.nn._indexes.members import GrowingBuffer
 from torchpq.nn._indexes.storage.columns import Columns
 from torchpq.nn._indexes.storage.spans import list_sizes, lists_of, packed_starts, span_rows
-from torchpq.nn._state.format import is_borrowed
 
 
 def _with_room(sizes: Tensor) -> Tensor:
@@ -129,9 +128,13 @@ class Storage(Columns):
 
     def packed(self, spare_row: bool) -> dict[str, Any]:
         """A copy with no gaps, in the same order, so that ties fall the same way."""
+        if (
+            not self.has_spare_row
+        ):  # the copy may be about to be saved over the file that they are in
+            self.make_own()
         sizes, order = self.ends - self.starts, self.starts.argsort(stable=True)
         rows = span_rows(self.starts[order], sizes[order], self.count())
-        if spare_row and self.has_spare_row:
+        if spare_row:
             rows = torch.cat([rows, rows.new_full([1], len(self.ids.rows) - 1)])
         starts = torch.empty_like(sizes).scatter_(0, order, packed_starts(sizes[order]))
         lists = {"list_starts": starts, "list_ends": starts + sizes}
@@ -145,6 +148,4 @@ class Storage(Columns):
         self._set_count(packed["count"])
         self.largest_id, self.reserve = packed["largest_id"], len(packed["ids"])
         self.has_spare_row = len(packed["ids"]) > packed["count"]
-        self.is_shared = (
-            packed.get("is_shared") or not self.has_spare_row or is_borrowed(packed["ids"])
-        )
+        self.is_shared = packed.get("is_shared", False) or not self.has_spare_row

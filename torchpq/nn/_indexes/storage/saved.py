@@ -1,5 +1,6 @@
 """The rows of an index in a state dict."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torchpq.nn._indexes.storage.columns import blank
 from torchpq.nn._indexes.storage.lists import Storage
 from torchpq.nn._indexes.storage.spans import list_sizes, lists_of, packed_starts
-from torchpq.nn._state.format import StateError, StateReader, is_borrowed
+from torchpq.nn._state.format import StateError, StateReader
 
 
 def read_rows(
@@ -24,8 +25,7 @@ def read_rows(
                 torch.finfo(own.dtype).min, torch.finfo(own.dtype).max
             )
         rows[name] = saved
-    in_file = all(x.is_contiguous() and is_borrowed(x) for x in rows.values())
-    if not (may_borrow and in_file and count > 0 and device.type == "cpu"):
+    if not (may_borrow and count > 0 and device.type == "cpu" and _are_mapped([*rows.values()])):
         for name, saved in rows.items():
             rows[name] = blank(name, saved[:0].to(device), count + 1)
             rows[name][:count] = saved
@@ -54,6 +54,20 @@ def joined_rows(parts: list[tuple[dict[str, Tensor], slice]]) -> dict[str, Tenso
     sizes = list_sizes(in_order, len(first["list_starts"]))
     bounds = {"list_starts": packed_starts(sizes), "list_ends": sizes.cumsum(0)}
     return {name: x[order] for name, x in rows.items()} | bounds
+
+
+def _are_mapped(tensors: list[Tensor]) -> bool:
+    """Whether all lie in mapped files, which no tensor says of itself."""
+    maps = [
+        line.split() for line in Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    ]
+    files = [
+        range(*(int(end, 16) for end in entry[0].split("-"))) for entry in maps if entry[4] != "0"
+    ]
+    return all(
+        x.is_cpu and x.is_contiguous() and any(x.data_ptr() in file for file in files)
+        for x in tensors
+    )
 
 
 def _check_lists(starts: Tensor, ends: Tensor, count: int) -> None:
