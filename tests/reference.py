@@ -50,6 +50,22 @@ def pq_decode(codes, codebook):
     return codebook[torch.arange(m, device=codes.device), indices].flatten(-2)
 
 
+def sq_encode(x, bits=8):
+    """In float32, as the choice of a level is. Four bits take the best of eight clippings."""
+    x, top = x.float()[..., None, :], 2 ** (bits - 1) - 1
+    clippings = 1 - torch.arange(8 if bits == 4 else 1, device=x.device) / 16
+    scales = (x.abs().amax(-1).double() / top).float() * clippings
+    levels = (x / scales[..., None]).nan_to_num(0).round().clamp(-top - 1, top)
+    best = (levels * scales[..., None].double() - x).square().sum(-1).argmin(-1, keepdim=True)
+    levels = levels.take_along_dim(best[..., None], -2)[..., 0, :]
+    return pack_codes(levels.int() % 2**bits, bits), scales.take_along_dim(best, -1)[..., 0]
+
+
+def sq_decode(codes, scales, dim, bits=8):
+    half = 2 ** (bits - 1)
+    return ((unpack_codes(codes, dim, bits) + half) % 2**bits - half) * scales.float()[..., None]
+
+
 def adc_table(queries, codebook, metric="l2"):
     parts = queries.double().unflatten(-1, (len(codebook), 1, -1))
     return (parts * codebook if metric == "ip" else (parts - codebook).square_()).sum(-1)
@@ -168,6 +184,36 @@ def _probe_and_search(
     lists = centroids, codebook, codes, list_starts, list_ends
     scores, rows = ivfpq_search(queries, probes, *lists, k, metric, mask)
     return scores, rows, ids[rows].masked_fill(rows < 0, -1)
+
+
+def index_scores(queries, rows, centroids, list_starts, list_ends, nprobe, count, metric, offsets):
+    """[Q, N] for the search of an index, whose `rows` are relative to `offsets` [L, D]."""
+    if list_starts is None:
+        probes = torch.zeros(len(queries), 1, dtype=torch.int64, device=queries.device)
+        list_starts, list_ends = torch.tensor([[0], [count]])
+    else:
+        probes = knn(queries, centroids, nprobe, metric)[1]
+    offsets = rows.new_zeros(len(list_starts), rows.shape[1]) if offsets is None else offsets
+    return ivf_scores(queries, probes, offsets, rows, list_starts, list_ends, metric)
+
+
+def _search_index(queries, rows, offsets, ids, k, metric="l2", mask=None, **lists):
+    all_scores = index_scores(queries, rows, **lists, metric=metric, offsets=offsets)
+    scores, found = top_k(all_scores, k, metric, mask)
+    return scores, found, pad(ids, (0, 1), value=-1)[found]
+
+
+def _search_points(queries, points, **rest):
+    return _search_index(queries, points, None, **rest)
+
+
+def _search_pq_codes(queries, codebook, codes, **rest):
+    return _search_index(queries, pq_decode(codes, codebook), rest["centroids"], **rest)
+
+
+def _search_scalar_codes(queries, codes, scales, bits, **rest):
+    rows = sq_decode(codes, scales, queries.shape[-1], bits)
+    return _search_index(queries, rows, rest["centroids"], **rest)
 
 
 def hamming_topk(queries, codes, k, sorted=True, mask=None):

@@ -103,11 +103,13 @@ def whole_state(model):
 @pytest.mark.parametrize("is_full", [False, True])
 def test_pytorchs_own_calls_load_an_empty_module(kind, wrap, is_full, device):
     module, x = module_and_input(kind, device)
-    state = get_model_state_dict(wrap(nn.Sequential(module)))
-    assert_same(dict(state), dict(nn.Sequential(module).state_dict()))
+    # PyTorch finds a full state's device from a weight, and a FlatIndex has none.
+    rest = [nn.PReLU(device=device)] if kind == "points-cosine" else []
+    state = get_model_state_dict(wrap(nn.Sequential(module, *rest)))
+    assert_same(dict(state), dict(nn.Sequential(module, *rest).state_dict()))
     empty = type(module)(**module._settings()).to(device)
     options = StateDictOptions(full_state_dict=is_full)
-    set_model_state_dict(wrap(nn.Sequential(wrap(empty))), state, options=options)
+    set_model_state_dict(wrap(nn.Sequential(wrap(empty), *rest)), state, options=options)
     assert_same(empty(x), module(x))
     assert dict(empty.named_buffers(recurse=False)).keys() <= empty._buffers.keys()
 

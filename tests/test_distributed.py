@@ -15,7 +15,15 @@ from torch.testing import assert_close
 import torchpq
 from ranks import run_ranks, serve_rank
 from torchpq.distributed import ShardedIndex, exclude_index_buffers
-from torchpq.nn import HammingIndex, IVFPQIndex, PQIndex
+from torchpq.nn import (
+    FlatIndex,
+    HammingIndex,
+    IVFFlatIndex,
+    IVFPQIndex,
+    IVFSQIndex,
+    PQIndex,
+    SQIndex,
+)
 
 DIM, ROWS = 16, 600
 
@@ -47,6 +55,10 @@ def searches_and_gradients_match(ranks):
         IVFPQIndex(DIM, 8, 8, 4, nprobe=3, metric="ip"),
         IVFPQIndex(DIM, 8, 8, 4, nprobe=3, refine=2),
         HammingIndex(DIM, refine=2),
+        FlatIndex(DIM, metric="cosine"),
+        IVFFlatIndex(DIM, 8, nprobe=3, dtype=torch.bfloat16),
+        SQIndex(DIM, 4),
+        IVFSQIndex(DIM, 8, nprobe=3, metric="ip"),
     ):
         sharded, whole = ranks.filled(index)
         seen = whole(ranks.queries, 3)[1]

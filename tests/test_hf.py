@@ -13,6 +13,7 @@ from torch import nn
 from nn.helpers import assert_same
 from torchpq.distributed import ShardedIndex
 from torchpq.nn import (
+    FlatIndex,
     HammingIndex,
     IVFPQIndex,
     PQEmbedding,
@@ -105,6 +106,7 @@ class Retriever(transformers.BertPreTrainedModel):
         super().__init__(config)
         self.bert, self.quantizer = transformers.BertModel(config), ProductQuantizer(WIDTH, 4, 4)
         self.memory = IVFPQIndex(WIDTH, 4, 4, 4, metric="cosine", rotate=True, refine=2)
+        self.whole = FlatIndex(WIDTH, dtype=torch.bfloat16)
         self.own, self.empty = Scaled(), HammingIndex(WIDTH, refine=1)
         self.post_init()
 
@@ -250,4 +252,5 @@ print(torch.allclose(model(tokens).logits, logits, atol=1e-4))
     assert run("import torchpq.hf" + script).stdout.split() == ["True"]
     without = run(script)
     assert "Unknown quantization type, got torchpq" in without.stderr
-    assert "MISSING" in without.stderr
+    assert "word_embeddings.codes" in without.stderr
+    assert "UNEXPECTED" in without.stderr

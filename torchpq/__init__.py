@@ -4,7 +4,16 @@ from torchpq import distributed, nn
 from torchpq._faiss import from_faiss, to_faiss
 from torchpq._kmeans import kmeans
 from torchpq._library import build_info, library_path
-from torchpq._ops.codec import adc_scan, adc_table, pack_codes, pq_decode, pq_encode, unpack_codes
+from torchpq._ops.codec import (
+    adc_scan,
+    adc_table,
+    pack_codes,
+    pq_decode,
+    pq_encode,
+    sq_decode,
+    sq_encode,
+    unpack_codes,
+)
 from torchpq._ops.rowwise import argmax, l2norm, lsh_encode
 from torchpq._ops.search import hamming_topk, ivfpq_search, knn, pq_search
 
@@ -27,6 +36,8 @@ __all__ = [
     "pq_decode",
     "pq_encode",
     "pq_search",
+    "sq_decode",
+    "sq_encode",
     "to_faiss",
     "unpack_codes",
 ]

@@ -1,4 +1,4 @@
-// Product quantization: codes, lookup tables, and the steps of k-means.
+// Product and scalar quantization: codes, lookup tables, and the steps of k-means.
 #pragma once
 
 #include "kernels/context.h"
@@ -117,5 +117,32 @@ struct CentroidMeans {
 
 void centroid_means(CpuContext& context, const CentroidMeans& args);
 void centroid_means(CudaContext& context, const CentroidMeans& args);
+
+// Each row gets the scale max|x| / (2**(bits - 1) - 1), times the one of kClippings that leaves the
+// least squared error if it has 4 bits. Integers are the nearest, ties to even. A row that is not
+// finite gets zeros and a scale of NaN.
+struct SqEncode {
+  static constexpr int kClippings = 8;
+  static constexpr float clipping(int i) { return 1 - static_cast<float>(i) / 16; }
+
+  Floats x;  // (rows, format.m)
+  int64_t rows;
+  CodeFormat format;
+  uint8_t* codes;  // (rows, format.bytes())
+  float* scales;   // (rows)
+};
+
+void sq_encode(CpuContext& context, const SqEncode& args);
+void sq_encode(CudaContext& context, const SqEncode& args);
+
+struct SqDecode {
+  ScalarCodes stored;
+  int64_t rows;
+  int64_t step;    // row i of the result is the stored row i * step
+  float* decoded;  // (rows, format.m)
+};
+
+void sq_decode(CpuContext& context, const SqDecode& args);
+void sq_decode(CudaContext& context, const SqDecode& args);
 
 }  // namespace torchpq

@@ -8,7 +8,9 @@
 namespace torchpq {
 
 // Rows. Vectors take float32 queries of their width, and Bits take bytes like their own.
+// ScalarCodes are in types.h.
 
+// They take no centroids.
 struct Points {
   Floats values;  // (rows, dim)
   int64_t dim;    // >= 1
@@ -38,8 +40,8 @@ struct Lists {
   const int64_t* probes = nullptr;  // (queries, nprobe)
   const int64_t* starts = nullptr;  // (count)
   const int64_t* ends = nullptr;    // (count)
-  // (count, dim). A row stands for its centroid plus itself, and scores |(query - centroid) -
-  // row|^2.
+  // (count, dim), or null. A row stands for its centroid plus itself, and scores |(query -
+  // centroid) - row|^2.
   const float* centroids = nullptr;
 
   constexpr bool flat() const { return starts == nullptr; }
@@ -73,9 +75,11 @@ constexpr int64_t kMaxSearchRows = (int64_t{1} << 32) - 1;
 
 void search(CpuContext& context, const Search& args, const Points& rows);
 void search(CpuContext& context, const Search& args, const PqCodes& rows);
+void search(CpuContext& context, const Search& args, const ScalarCodes& rows);
 void search(CpuContext& context, const Search& args, const Bits& rows);
 void search(CudaContext& context, const Search& args, const Points& rows);
 void search(CudaContext& context, const Search& args, const PqCodes& rows);
+void search(CudaContext& context, const Search& args, const ScalarCodes& rows);
 void search(CudaContext& context, const Search& args, const Bits& rows);
 
 }  // namespace torchpq

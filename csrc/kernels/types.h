@@ -35,6 +35,13 @@ struct CodeFormat {
   constexpr int64_t bytes() const { return ceil_div<int64_t>(m * bits, 8); }
 };
 
+// Rows of two's-complement integers of 4 or 8 bits, which stand for integer * scale in float32.
+struct ScalarCodes {
+  const uint8_t* codes;  // (rows, format.bytes()), where format.m is the width of a row
+  const float* scales;   // (rows)
+  CodeFormat format;
+};
+
 struct Codebook {
   const float* data;  // (m, ksub, dsub)
   int64_t m;

@@ -1,7 +1,7 @@
 #include "kernels/codec.h"
 
 #include "ops/backends.h"
-#include "ops/pq_arguments.h"
+#include "ops/code_arguments.h"
 
 namespace torchpq::ops {
 namespace {
@@ -194,6 +194,33 @@ std::tuple<Tensor, Tensor> _centroid_means(const Tensor& x, const Tensor& labels
 
 TORCHPQ_REGISTER(_centroid_means,
                  "(Tensor x, Tensor labels, SymInt k, Tensor? weights=None) -> (Tensor, Tensor)")
+
+template <class Backend>
+std::tuple<Tensor, Tensor> sq_encode(const Tensor& x, int64_t bits) {
+  Call call("sq_encode", "x", x);
+  call.check(x.dim() >= 1 && x.size(-1) >= 1, "x must have shape [..., D] with D >= 1, got ",
+             Described{x});
+  const CodeFormat format = scalar_format(call, x.size(-1), bits);
+  const Tensor codes = call.empty(with_last(x, {format.bytes()}), ScalarType::Byte);
+  const Tensor scales = call.empty(with_last(x, {}), ScalarType::Float);
+  const SqEncode args{call.floats("x", x), row_count(x), format, output_data<uint8_t>(codes),
+                      output_data<float>(scales)};
+  if (args.rows > 0) run<Backend>(call, torchpq::sq_encode, args);
+  return {codes, scales};
+}
+
+template <class Backend>
+Tensor sq_decode(const Tensor& codes, const Tensor& scales, int64_t dim, int64_t bits) {
+  Call call("sq_decode", "codes", codes);
+  const ScalarCodes stored = scalar_codes(call, codes, scales, scalar_format(call, dim, bits));
+  Tensor decoded = call.empty(with_last(codes, {dim}), ScalarType::Float);
+  const SqDecode args{stored, row_count(codes), 1, output_data<float>(decoded)};
+  if (args.rows > 0) run<Backend>(call, torchpq::sq_decode, args);
+  return decoded;
+}
+
+TORCHPQ_REGISTER(sq_encode, "(Tensor x, int bits=8) -> (Tensor, Tensor)")
+TORCHPQ_REGISTER(sq_decode, "(Tensor codes, Tensor scales, SymInt dim, int bits=8) -> Tensor")
 
 }  // namespace
 }  // namespace torchpq::ops

@@ -9,6 +9,7 @@
 namespace torchpq::ops {
 
 using ScoresAndRows = std::tuple<Tensor, Tensor>;
+using ScoresRowsAndIds = std::tuple<Tensor, Tensor, Tensor>;
 
 // A flat search of `rows` rows, until it is given lists. The width of queries is checked already.
 template <class Backend>
@@ -27,11 +28,15 @@ class SearchCall {
     }
   }
 
-  void set_lists(const Tensor& centroids, const Tensor& starts, const Tensor& ends) {
+  void set_centroids(const Tensor& centroids) {
     call_.check_dims("centroids", centroids, 2, "[L, D]");
     call_.check_width("centroids", centroids, queries_.size(-1), "that of the rows");
     args.lists.count = centroids.size(0);
     args.lists.centroids = call_.float32("centroids", centroids);
+  }
+
+  void set_lists(const Tensor& centroids, const Tensor& starts, const Tensor& ends) {
+    set_centroids(centroids);
     args.lists.starts = list_bounds("list_starts", starts);
     args.lists.ends = list_bounds("list_ends", ends);
   }
@@ -57,6 +62,26 @@ class SearchCall {
     run<Backend>(call_, search, Search{args.queries, args.count, args.metric, {lists.count}, top},
                  Points{{lists.centroids, Dtype::kFloat32}, queries_.size(-1)});
     lists.probes = probes;
+  }
+
+  // The lists of an index, probed. A flat one has no bounds, at most one centroid, and `count` rows
+  // in use. Returns the tensor of report_ids().
+  Tensor open_index(const Tensor& ids, const std::optional<Tensor>& centroids,
+                    const std::optional<Tensor>& starts, const std::optional<Tensor>& ends,
+                    int64_t nprobe, int64_t count) {
+    call_.check(count >= 0 && count <= args.lists.rows, "count must be 0 to ", args.lists.rows,
+                ", got ", count);
+    if (centroids && starts && ends) {
+      set_lists(*centroids, *starts, *ends);
+      probe(nprobe);
+      return report_ids(ids);
+    }
+    if (centroids) set_centroids(*centroids);
+    call_.check(!starts && !ends && args.lists.count == 1,
+                "centroids, list_starts and list_ends must come together, but for one centroid");
+    Tensor found = report_ids(ids);
+    args.lists.rows = count;
+    return found;
   }
 
   // Returns the tensor that top_k() will fill with the entries of `ids` for the rows found.

@@ -10,12 +10,16 @@ from torch.nn.functional import normalize
 
 import reference
 from torchpq.nn import (
+    FlatIndex,
     HammingIndex,
+    IVFFlatIndex,
     IVFPQIndex,
+    IVFSQIndex,
     PQEmbedding,
     PQIndex,
     ProductQuantizer,
     ShortlistLinear,
+    SQIndex,
 )
 
 DIM = 12
@@ -30,13 +34,19 @@ MAKERS = {
     "ivf-rotate-refine": lambda: IVFPQIndex(DIM, 8, 4, 4, nprobe=3, rotate=True, refine=3),
     "hamming": lambda: HammingIndex(DIM),
     "hamming-rotate-refine": lambda: HammingIndex(DIM, hash_bits=40, refine=3),
+    "points-cosine": lambda: FlatIndex(DIM, metric="cosine"),
+    "points-ivf-half": lambda: IVFFlatIndex(DIM, 8, nprobe=3, dtype=torch.float16),
+    "scalar": lambda: SQIndex(DIM),
+    "scalar-ivf-ip": lambda: IVFSQIndex(DIM, 8, 4, metric="ip", nprobe=3),
+    "scalar-cosine-refine": lambda: SQIndex(DIM, 4, metric="cosine", refine=3),
 }
-QUANTIZED = [name for name in MAKERS if "hamming" not in name]
+QUANTIZED = [name for name in MAKERS if name.startswith(("flat", "ivf"))]
 LAYERS = ["quantizer", "embedding", "shortlist"]
 every_module = pytest.mark.parametrize("kind", [*MAKERS, *LAYERS])
 every_kind = pytest.mark.parametrize("kind", MAKERS)
 quantized_kinds = pytest.mark.parametrize("kind", QUANTIZED)
-main_kinds = pytest.mark.parametrize("kind", ["flat", "ivf-rotate-refine", "ivf-ip", "hamming"])
+MAIN = ["flat", "ivf-rotate-refine", "ivf-ip", "hamming", "points-ivf-half", "scalar"]
+main_kinds = pytest.mark.parametrize("kind", MAIN)
 
 
 def vectors(count, seed, device="cpu"):
@@ -96,8 +106,14 @@ def lists_in(state):
 
 def decoded_rows(state, codebook=None):
     """Every row in the input's space, in float64."""
-    codebook = state["codebook"].double() if codebook is None else codebook
-    rows = reference.pq_decode(state["codes"], codebook)
+    if "points" in state:
+        return state["points"].double()
+    if "scales" in state:
+        rows = reference.sq_decode(state["codes"], state["scales"], DIM, int(state["bits"]))
+        rows = rows.double() + state.get("center", 0)
+    else:
+        codebook = state["codebook"].double() if codebook is None else codebook
+        rows = reference.pq_decode(state["codes"], codebook)
     if "centroids" in state:
         rows = rows + state["centroids"][lists_in(state)]
     return rows @ state["rotation"].double() if "rotation" in state else rows

@@ -42,7 +42,7 @@ def test_gradients_are_those_of_a_plain_decode(kind, device):
     own = (normalize(exact) if metric == "cosine" else exact)[:, None]
     ((own - winners).square() if metric == "l2" else own * winners).sum(-1).backward(upstream)
     torch.testing.assert_close(query_grad, exact.grad.float(), rtol=1e-4, atol=1e-4)
-    if index.refine:
+    if index.refine or "codebook" not in state:
         assert codebook_grad is None
     else:
         torch.testing.assert_close(codebook_grad, codebook.grad.float(), rtol=1e-4, atol=1e-4)

@@ -15,6 +15,7 @@ CHECKPOINTS = Path(__file__).with_name("checkpoints")
 RELEASED = [
     "HammingIndex", "IVFPQIndex", "PQIndex", "PQEmbedding", "ProductQuantizer", "ShortlistLinear",
 ]  # fmt: skip
+SINCE_VERSION_2 = ["FlatIndex", "IVFFlatIndex", "IVFSQIndex", "SQIndex"]
 every_class = pytest.mark.parametrize("name", RELEASED)
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -30,7 +31,19 @@ def saved_again(module):
 
 
 def test_every_class_has_files():
-    assert {name for name in torchpq.nn.__all__ if name[0].isupper()} == set(RELEASED)
+    assert {name for name in torchpq.nn.__all__ if name[0].isupper()} == {
+        *RELEASED,
+        *SINCE_VERSION_2,
+    }
+
+
+@pytest.mark.parametrize("name", SINCE_VERSION_2)
+def test_the_files_of_version_2_open(name, device):
+    stored = torch.load(CHECKPOINTS / f"{name}.v2.pickle.pt", device, weights_only=False)
+    script = torch.jit.load(str(CHECKPOINTS / f"{name}.v2.script.pt"), device)
+    assert type(stored["module"]).__name__ == name
+    for module in (stored["module"], from_state_dict(stored["state"]), script):
+        torch.testing.assert_close(module(stored["input"]), stored["output"])
 
 
 @every_class

@@ -150,7 +150,12 @@ def test_autocast_and_tf32_change_nothing(kind, device):
 
 @pytest.mark.parametrize(
     ("kind", "ops"),
-    [("ivf", ["_probe_and_search"]), ("flat", ["slice", "pq_search", "take"])],
+    [
+        ("ivf", ["_probe_and_search"]),
+        ("flat", ["_search_pq_codes"]),
+        ("points-ivf-half", ["_search_points"]),
+        ("scalar-ivf-ip", ["_search_scalar_codes"]),
+    ],
 )
 def test_a_plain_search_is_few_ops(kind, ops, device):
     index, queries, seen = filled(kind, device), vectors(1, 2, device), []

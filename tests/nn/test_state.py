@@ -167,7 +167,7 @@ def changed(name, change):
         (changed("centroids", lambda t: t.long()), "centroids must be torch.float32"),
         (changed("nprobe", lambda t: t * 0), "nprobe must be at least 1"),
         (changed("metric", lambda t: t.flip(0)), "metric must be"),
-        (changed("format_version", lambda t: t + 1), "format_version is 2, newer.*upgrade"),
+        (changed("format_version", lambda t: t + 1), "format_version is 3, newer.*upgrade"),
         (changed("k", lambda t: -t), "k must be at least 0"),
         (changed("fitted", lambda t: ~t), "holds 300 rows but is not fitted"),
         (lambda state: state.pop("ids"), "ids is missing"),

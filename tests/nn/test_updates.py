@@ -29,7 +29,8 @@ def held_bytes(index):
 
 def codes_by_id(index):
     state = index.state_dict()
-    return dict(zip(state["ids"].tolist(), state["codes"].tolist(), strict=True))
+    codes = state["points" if "points" in state else "codes"]
+    return dict(zip(state["ids"].tolist(), codes.tolist(), strict=True))
 
 
 @quantized_kinds
@@ -175,7 +176,7 @@ def test_fit_is_seeded_and_adds_nothing(kind, device):
     assert torch.equal(torch.get_rng_state(), before)
     assert index.ntotal == 0
     assert_same(index.state_dict(), fitted(kind, device).state_dict())
-    if kind != "hamming":
+    if index.state_dict().keys() & {"codebook", "centroids", "rotation"}:
         with pytest.raises(AssertionError):
             assert_same(index.fit(vectors(400, 0), seed=1).state_dict(), fitted(kind).state_dict())
 

@@ -12,7 +12,8 @@ DIM = M * DSUB
 OPS = [
     "pq_encode", "pq_decode", "pack_codes", "unpack_codes", "adc_table", "adc_scan", "knn",
     "pq_search", "ivfpq_search", "l2norm", "argmax", "lsh_encode", "hamming_topk", "_assign",
-    "_centroid_means", "_probe_and_search",
+    "_centroid_means", "_probe_and_search", "sq_encode", "sq_decode", "_search_pq_codes",
+    "_search_points", "_search_scalar_codes",
 ]  # fmt: skip
 PUBLIC_OPS = [op for op in OPS if not op.startswith("_")]
 every_op = pytest.mark.parametrize("op", OPS)
@@ -28,7 +29,16 @@ def sample(op, device, size="few", draw=integers):
     codes, mask = random_bytes(rows, M), make_mask("half", rows)
     search = {"k": K, "metric": "l2", "mask": mask}
     starts, ends = make_lists("ragged", LISTS, rows)
+    lists = {"centroids": draw(LISTS, DIM), "list_starts": starts, "list_ends": ends, "nprobe": 3}
+    inverted = {"ids": 3 * torch.randperm(rows), **lists, "count": 0, **search}
+    flat = inverted | dict.fromkeys(lists) | {"nprobe": 0, "count": rows - 9}
+    scalar = {"codes": random_bytes(rows, DIM // 2), "scales": draw(rows)}
     arguments = {
+        "sq_encode": {"x": x, "bits": 8},
+        "sq_decode": {name: x[:batch] for name, x in scalar.items()} | {"dim": DIM, "bits": 4},
+        "_search_pq_codes": {"queries": x, "codebook": codebook, "codes": codes, **flat},
+        "_search_points": {"queries": x, "points": draw(rows, DIM), **inverted},
+        "_search_scalar_codes": {"queries": x, **scalar, "bits": 4, **inverted},
         "pq_encode": {"x": x, "codebook": codebook},
         "pq_decode": {"codes": codes[:batch], "codebook": codebook},
         "pack_codes": {"indices": torch.randint(32, (batch, 5)), "bits": 5},

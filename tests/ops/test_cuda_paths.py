@@ -12,11 +12,13 @@ import torchpq
 from ops import test_codec as codec
 from ops import test_hamming as hamming
 from ops import test_rows as rows
+from ops import test_scalar_codec as scalar
 from ops.checks import FLOATS
 from ops.scans import cuda_scan
 from ops.searches import Search, check_probe_and_search, check_search
 from ops.test_codec import Codec
 from ops.test_hamming import Hamming
+from ops.test_index_searches import ROWS, check_index_search
 
 pytestmark = pytest.mark.cuda
 PATHS = {}
@@ -101,6 +103,17 @@ searches("exact", CODED, Search(1, 20_001, 4, 2, k=17_000), shows=["later_rounds
 searches("exact", ["ivfpq_search"], Search(300, 701, 4, 2, lists=50, nprobe=40, probes="untidy"))
 for scan in ("exact", "bounded"):
     path(scan, check_probe_and_search, Search(20, 701, 8, 4, k=600), "l2")
+    for kind in ROWS:
+        for layout, metric in (("flat", "l2"), ("centred", "ip"), ("inverted", "l2")):
+            path(scan, check_index_search, kind, layout, Search(20, 701, 8, 4), metric)
+    for kind in ROWS[2:]:
+        for m, dsub in ((3, 11), (16, 4), (12, 8), (32, 4), (33, 7), (40, 8)):
+            path(scan, check_index_search, kind, "inverted", Search(70, 701, m, dsub), "ip")
+for bits in (4, 8):
+    for dim in (7, 64):
+        path("fastest", scalar.test_decode, dim, bits)
+        for dtype in FLOATS:
+            path("fastest", scalar.test_encode, dim, bits, dtype)
 
 for width in (7, 23, 24, 32, 96, 200):
     path("bounded", hamming.check_hamming, Hamming(70, 1501, width, mask="half"))

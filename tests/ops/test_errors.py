@@ -6,8 +6,11 @@ from torch._subclasses import FakeTensorMode
 
 import torchpq
 from ops.samples import OPS, PUBLIC_OPS, call, changed, every_op, sample, tensors_in
+from ops.test_index_searches import INDEX_SEARCHES
 
 SEARCHES = ["knn", "pq_search", "ivfpq_search", "hamming_topk", "_probe_and_search"]
+SEARCHES += INDEX_SEARCHES
+SCALAR = ["sq_encode", "sq_decode", "_search_scalar_codes"]
 WITH_CODEBOOK = ["pq_encode", "pq_decode", "adc_table", "pq_search", "ivfpq_search"]
 WITH_CODES = ["pq_decode", "unpack_codes", "adc_scan", "pq_search", "ivfpq_search"]
 WITH_QUERIES = ["adc_table", "knn", "pq_search", "ivfpq_search"]
@@ -43,6 +46,13 @@ FAULTS = [
     (["ivfpq_search"], "list_ends", lambda x: x[1:], r"list_ends must .* of 5 .* int64 \[4\]"),
     (["_probe_and_search"], "ids", lambda x: x[1:], r"ids must .* of 300 .* int64 \[299\]"),
     (["_probe_and_search"], "nprobe", lambda _: -1, "nprobe must be at least 0, got -1"),
+    (INDEX_SEARCHES, "ids", lambda x: x[1:], r"ids must .* of 300 .* int64 \[299\]"),
+    (INDEX_SEARCHES, "count", lambda _: -1, "count must be 0 to 300, got -1"),
+    (SCALAR, "bits", lambda _: 5, "bits must be 4 or 8, got 5"),
+    (SCALAR[1:], "codes", lambda x: x[:, 1:], r"codes must .* of 8 .* got uint8 \[\d+, 7\]"),
+    (SCALAR[1:], "scales", lambda x: x[1:], "scales must have one entry for each row of codes"),
+    (["sq_decode"], "dim", lambda _: 0, "dim must be 1 to .* got 0"),
+    (["sq_encode"], "x", lambda x: x[:, :0], r"x must .* D >= 1, got float32 \[4, 0\]"),
     (["hamming_topk"], "queries", lambda x: x[:, 1:], r"queries must .* of 4 .* uint8 \[4, 3\]"),
     (["hamming_topk"], "codes", torch.Tensor.char, r"got int8.*\(codes.short\(\) \+ 128\).byte"),
 ]
@@ -99,9 +109,7 @@ def test_bad_value_raises_on_the_cpu(op, name, value):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(
-    "op", [op for op in OPS if op not in ("l2norm", "argmax", "lsh_encode") and "pack" not in op]
-)
+@pytest.mark.parametrize("op", [op for op in OPS if len(tensors_in(sample(op, "cpu"))) > 1])
 def test_mixed_devices(op):
     arguments = sample(op, "cuda")
     for name, tensor in tensors_in(arguments).items():

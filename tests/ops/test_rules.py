@@ -69,7 +69,7 @@ def test_leading_dimensions(op, leading, device):
         return x[: torch.Size(leading).numel()].reshape((*leading, *x.shape[1:]))
 
     arguments = sample(op, device)
-    batched = {next(iter(arguments)), "probes"} & arguments.keys()
+    batched = {next(iter(arguments)), "scales" if op == "sq_decode" else "probes"} & set(arguments)
     outputs = call(op, arguments | {name: reshaped(arguments[name]) for name in batched})
     assert_within(outputs, [reshaped(x) for x in call(op, arguments, reference)])
 

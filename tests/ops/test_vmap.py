@@ -29,6 +29,8 @@ def calls(device):
         "pq_decode": (torchpq.pq_decode, codes, codebook),
         "pack_codes": (lambda i: torchpq.pack_codes(i, 9), codes.long()),
         "unpack_codes": (lambda c: torchpq.unpack_codes(c, 2, 4), codes),
+        "sq_encode": (lambda x: torchpq.sq_encode(x, 4), x),
+        "sq_decode": (lambda c, s: torchpq.sq_decode(c, s, 2, 4), codes[:, :5], x[..., 0]),
         "adc_table": (lambda q, c: torchpq.adc_table(q, c, "ip"), x, codebook),
         "adc_scan": (torchpq.adc_scan, torch.randn(3, 3, 5, 2, 16, device=device), codes),
         "knn": (lambda q, p: torchpq.knn(q, p, 2), x, x.flip(0)),

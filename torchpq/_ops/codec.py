@@ -1,9 +1,10 @@
-"""Product quantization: codes, lookup tables, and the steps of k-means."""
+"""Product and scalar quantization: codes, lookup tables, and the steps of k-means."""
 
 import torch
 from torch import Tensor
 
 from torchpq._ops.declaration import declare
+from torchpq._ops.layouts import SCALAR_BYTES
 
 CODEBOOK = "float [M, K, dsub]"
 VECTORS = "float [..., M * dsub]"
@@ -58,6 +59,23 @@ def adc_scan(table: Tensor, codes: Tensor) -> Tensor:
     Returns float32 ``[..., Q, N]``. Leading dimensions broadcast, as attention heads need.
     """
     return torch.ops.torchpq.adc_scan(table, codes)
+
+
+@declare("sq_encode", f"uint8 [..., {SCALAR_BYTES}]", "float32 [...]", x="float [..., D]")
+def sq_encode(x: Tensor, bits: int = 8) -> tuple[Tensor, Tensor]:
+    """Packed integers of 4 or 8 ``bits`` and a float32 scale for each row of ``x [..., D]``.
+
+    A row stands for ``integers * scale``. One that is not finite gets the scale NaN.
+    """
+    return torch.ops.torchpq.sq_encode(x, bits)
+
+
+@declare(
+    "sq_decode", "float32 [..., D]", codes=f"uint8 [..., {SCALAR_BYTES}]", scales="float [...]"
+)
+def sq_decode(codes: Tensor, scales: Tensor, dim: int, bits: int = 8) -> Tensor:
+    """The float32 vectors ``[..., dim]`` that scalar ``codes`` and their ``scales`` stand for."""
+    return torch.ops.torchpq.sq_decode(codes, scales, dim, bits)
 
 
 declare("_assign", "int32 [..., M]", codebook="float [M, C, dsub]", x=VECTORS)

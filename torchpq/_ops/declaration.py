@@ -1,5 +1,6 @@
 """Registers what the op library cannot through the stable ABI, from an op's layouts."""
 
+import inspect
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
@@ -20,11 +21,13 @@ def declare(name: str, *outputs: str, **inputs: str) -> Callable[[Twin], Twin]:
     """Gives an op its fake kernel and vmap rule. A public op's declaration decorates its twin."""
     op = getattr(torch.ops.torchpq, name).default
     names = [argument.name for argument in op._schema.arguments]
+    defaults = {it.name: it.default_value for it in op._schema.arguments if it.has_default_value()}
     layouts = {key: Layout(text) for key, text in inputs.items()}
 
     # The dispatcher passes arguments by position and leaves out trailing defaults.
     def fake_kernel(*args: Any) -> Tensor | tuple[Tensor, ...]:
-        arguments = dict(zip(names, args, strict=False))
+        given = dict(zip(names, args, strict=False))
+        arguments = given | defaults | given
         call = FakeCall(name, arguments)
         for key, layout in layouts.items():
             if arguments.get(key) is not None:
@@ -60,18 +63,18 @@ def declare(name: str, *outputs: str, **inputs: str) -> Callable[[Twin], Twin]:
     torch.library.register_vmap(op, vmap_rule, lib=_rules)
     # Without this, outputs get a grad_fn that warns in backward.
     _rules.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    return lambda twin: _taking_arrays(twin, names, layouts)
+    return lambda twin: _taking_arrays(twin, op, layouts)
 
 
-def _taking_arrays(twin: Twin, names: list[str], layouts: dict[str, Layout]) -> Twin:
+def _taking_arrays(twin: Twin, op: Callable[..., Any], layouts: dict[str, Layout]) -> Twin:
     """Looks at the arguments only once the dispatcher refuses them, to keep short calls fast."""
 
     @wraps(twin)
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
-            return twin(*args, **kwargs)
+            return op(*args, **kwargs)
         except RuntimeError:
-            given = dict(zip(names, args, strict=False)) | kwargs
+            given = inspect.signature(twin).bind(*args, **kwargs).arguments
             for name, value in given.items():
                 if type(value) is int and name not in layouts:
                     checked_int(name, value, -(2**63))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+SCALAR_BYTES = "ceil(D * bits / 8)"
 _FLOATS = torch.float32, torch.float16, torch.bfloat16
 _DTYPES = {
     "float": _FLOATS,
@@ -21,10 +22,15 @@ _DERIVED: dict[str, Callable[[dict[str, Any]], Any]] = {
     "M * dsub": lambda sizes: sizes["M"] * sizes["dsub"],
     "W / M": lambda sizes: sizes["W"] // sizes["M"],
     "ceil(M * bits / 8)": lambda sizes: (sizes["M"] * sizes["bits"] + 7) // 8,
+    SCALAR_BYTES: lambda sizes: (sizes["D"] * sizes["bits"] + 7) // 8,
     "ceil(W / 8)": lambda sizes: (sizes["W"] + 7) // 8,
 }
 _NOT_EMPTY = "B", "C", "D", "M", "dsub"
-_RANGES = {"k": (0, None), "nprobe": (0, None), "m": (1, 2**31 - 1), "bits": (1, 16)}
+_RANGES = {
+    **dict.fromkeys(("k", "nprobe", "count"), (0, None)),
+    **dict.fromkeys(("m", "dim"), (1, 2**31 - 1)),
+    "bits": (1, 16),
+}
 
 
 class Layout:
@@ -41,8 +47,9 @@ class FakeCall:
     def __init__(self, op: str, arguments: dict[str, Any]) -> None:
         self.op, self.sizes = op, dict(arguments)
         self.first_name, self.first = next(iter(arguments.items()))
-        if "m" in arguments:
-            self.sizes["M"] = arguments["m"]
+        for name, symbol in (("m", "M"), ("dim", "D")):
+            if name in arguments:
+                self.sizes[symbol] = arguments[name]
         for name, (lowest, highest) in _RANGES.items():
             if (value := arguments.get(name)) is not None:
                 holds = (value >= lowest) & (highest is None or value <= highest)
@@ -96,4 +103,6 @@ class FakeCall:
         return self.first.new_empty(shape, dtype=dtype)
 
     def _size(self, symbol: str) -> Any:
+        if symbol == SCALAR_BYTES:
+            self.check(self.sizes["bits"] in (4, 8), "bits", "4 or 8", self.sizes["bits"])
         return _DERIVED[symbol](self.sizes) if symbol in _DERIVED else self.sizes[symbol]

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from torchpq._ops.codec import CODEBOOK, VECTORS
 from torchpq._ops.declaration import declare
+from torchpq._ops.layouts import SCALAR_BYTES
 
 TOP_K = "float32 [..., k]", "int64 [..., k]"
 MASK = "bool [N]"
@@ -90,4 +91,18 @@ def hamming_topk(
     return torch.ops.torchpq.hamming_topk(queries, codes, k, sorted, mask)
 
 
-declare("_probe_and_search", *TOP_K, TOP_K[1], **PQ_ROWS, **LISTS, ids="integer [N]", mask=MASK)
+# The whole search of an index, flat or inverted.
+FOUND = *TOP_K, TOP_K[1]
+INDEX = {"ids": "integer [N]", **LISTS, "mask": MASK}
+PLAIN_INDEX = INDEX | {"centroids": "float [L, D]"}
+declare("_probe_and_search", *FOUND, **PQ_ROWS, **INDEX)
+declare("_search_pq_codes", *FOUND, **PQ_ROWS, **INDEX)
+declare("_search_points", *FOUND, points="float [N, D]", queries="float [..., D]", **PLAIN_INDEX)
+declare(
+    "_search_scalar_codes",
+    *FOUND,
+    queries="float [..., D]",
+    codes=f"uint8 [N, {SCALAR_BYTES}]",
+    scales="float [N]",
+    **PLAIN_INDEX,
+)

@@ -43,7 +43,10 @@ def prepare(model: Model) -> Model:
             "names": [(name, _class_name(_parent(model, name))) for name in names],
             "kind": module._KIND.__name__,
             "class": _class_name(module),
-            "settings": module._settings(),
+            "settings": {
+                name: str(value) if isinstance(value, torch.dtype) else value
+                for name, value in module._settings().items()
+            },
         }
         for module, names in places.items()
     ]

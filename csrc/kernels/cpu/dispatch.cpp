@@ -83,10 +83,13 @@ TORCHPQ_DISPATCH(lsh_encode, LshEncode)
 TORCHPQ_DISPATCH(pack_codes, PackCodes)
 TORCHPQ_DISPATCH(pq_decode, PqDecode)
 TORCHPQ_DISPATCH(pq_encode, PqEncode)
+TORCHPQ_DISPATCH(sq_decode, SqDecode)
+TORCHPQ_DISPATCH(sq_encode, SqEncode)
 TORCHPQ_DISPATCH(unpack_codes, UnpackCodes)
 TORCHPQ_DISPATCH_SEARCH(Bits)
 TORCHPQ_DISPATCH_SEARCH(Points)
 TORCHPQ_DISPATCH_SEARCH(PqCodes)
+TORCHPQ_DISPATCH_SEARCH(ScalarCodes)
 // NOLINTEND(misc-const-correctness)
 
 }  // namespace torchpq

@@ -79,9 +79,10 @@ void with_metric(Metric metric, const Body& body) {
   }
 }
 
-// The scores of `a` with `count` rows at once, so that their sums overlap.
-template <Metric metric, class T, size_t count>
-[[gnu::always_inline]] inline auto scores_of(const float* a, std::array<const T*, count> rows,
+// The scores of `a` with `count` rows at once, so that their sums overlap. A Row is a pointer, or
+// anything else that load_floats takes.
+template <Metric metric, class Row, size_t count>
+[[gnu::always_inline]] inline auto scores_of(const float* a, std::array<Row, count> rows,
                                              int64_t dim) {
   std::array<F32, count> sums{};
   for_each_vector(dim, [&](int64_t i, auto lanes) {
@@ -95,8 +96,8 @@ template <Metric metric, class T, size_t count>
   return scores;
 }
 
-template <Metric metric, class T>
-float score_of(const float* a, const T* b, int64_t dim) {
+template <Metric metric, class Row>
+float score_of(const float* a, Row b, int64_t dim) {
   return scores_of<metric>(a, std::array{b}, dim)[0];
 }
 

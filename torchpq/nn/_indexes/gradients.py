@@ -49,7 +49,7 @@ def attached(
 def through_vectors(
     scores: Tensor, rows: Tensor, queries: Tensor, vectors: Tensor, metric: str
 ) -> Tensor:
-    """Refined ``scores``, differentiable in the queries."""
+    """The scores of whole ``vectors``, differentiable in the queries."""
     if not is_tracked([queries]):
         return scores.detach()
     # A compiler may put indexing off until backward, when the rows have changed, but not this.
@@ -78,3 +78,24 @@ def through_codes(
         centroids = centroids[lists_of(rows, list_starts, list_ends)]
     vectors = decoded(codes[rows], codebook, bits)
     return attached(scores, rows, queries, vectors, metric, rotation, centroids)
+
+
+@torch.jit.script_if_tracing
+def through_scalar_codes(
+    scores: Tensor,
+    rows: Tensor,
+    queries: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bits: int,
+    metric: str,
+    centroids: Tensor,
+    list_starts: Tensor,
+    list_ends: Tensor,
+) -> Tensor:
+    """The scores of scalar codes, differentiable in the queries."""
+    if not is_tracked([queries]):
+        return scores.detach()
+    vectors = torch.ops.torchpq.sq_decode(codes[rows], scales[rows], centroids.size(1), bits)
+    offsets = centroids[lists_of(rows, list_starts, list_ends)]
+    return attached(scores, rows, queries, vectors, metric, None, offsets)

@@ -33,11 +33,13 @@ from torchpq.nn._state.format import StateError, StateReader
 Self = TypeVar("Self", bound="VectorIndex")
 
 
-def _nearest(x: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's list, and what is left of the row after that list's centroid."""
-    lists = torch.ops.torchpq._assign(x, centroids.unsqueeze(0)).flatten()
+def _nearest(x: Tensor, centroids: Tensor) -> Tensor:
+    return torch.ops.torchpq._assign(x, centroids.unsqueeze(0)).flatten()
+
+
+def _residuals(x: Tensor, centroids: Tensor, lists: Tensor) -> Tensor:
     nearest = centroids.index_select(0, lists)
-    return lists, torch.sub(x, nearest, out=nearest)
+    return torch.sub(x, nearest, out=nearest)
 
 
 class VectorIndex(Index):
@@ -53,6 +55,8 @@ class VectorIndex(Index):
         self._op_metric = "l2" if self._metric == "l2" else "ip"
         self._codewords = 1  # the fewest rows that the kind of code can learn from
         self._places_queries = False  # whether _placed does anything to them
+        self._stores_residuals = True  # or else lists only sort the vectors
+        self.refine = self._settings().get("refine", 0)
         if self._has_lists:
             shape = len(self._storage.ends), self.dim
             self.register_buffer("centroids", torch.zeros(shape, dtype=torch.float32))
@@ -89,6 +93,8 @@ class VectorIndex(Index):
         # FSDP puts a whole tensor back for the length of a forward, so this must be remembered.
         if is_distributed(value) and self._keeps_dtype(name):
             self._was_sharded = True
+        if name == "refine" and value != 0 and name not in self._SETTINGS:
+            raise AttributeError("this index stores its vectors whole, and has nothing to refine")
         if name == "rotation" and value is not None:
             self._places_queries = True
         super().__setattr__(name, value)
@@ -146,14 +152,17 @@ class VectorIndex(Index):
         x = self._prepared("x", finite_floats(x, first_row) if x.is_floating_point() else x)
         lists, residuals = x.new_zeros([x.size(0)], dtype=torch.int32), self._placed(x)
         if self._has_lists:
-            lists, residuals = _nearest(residuals, self.centroids)
+            lists = _nearest(residuals, self.centroids)
+            if self._stores_residuals:
+                residuals = _residuals(residuals, self.centroids, lists)
         columns = self._encode(residuals)
         if self.refine > 0:
             columns["vectors"] = x.half()
-            bad = first_bad_row(columns["vectors"])
+        for column in columns.values():
+            bad = first_bad_row(column) if column.dtype == torch.float16 else -1
             if bad >= 0:
                 raise ValueError(
-                    f"row {first_row + bad} of x overflows float16, in which refine stores "
+                    f"row {first_row + bad} of x overflows float16, in which this index stores "
                     "vectors; scale the data below 65504"
                 )
         return lists, columns
@@ -167,9 +176,8 @@ class VectorIndex(Index):
         self._check_intact()
         self._check_empty()
         rng, nlist, codewords = seeded(seed), self._settings().get("nlist", 0), self._codewords
-        purpose = (
-            f"for nlist={nlist}" if nlist > codewords else f"for bits={codewords.bit_length() - 1}"
-        )
+        purpose = f"for bits={codewords.bit_length() - 1}" if codewords > 1 else "for a fit"
+        purpose = f"for nlist={nlist}" if nlist > codewords else purpose
         rows = _fitting.training_rows(x, self.dim, max(nlist, codewords), purpose)
         chosen = _fitting.choose(len(rows), _fitting.sample_rows(nlist, codewords), rng)
         sample = self._prepared("x", _fitting.read_sample(rows, chosen, self._device(), progress))
@@ -178,7 +186,7 @@ class VectorIndex(Index):
         if nlist:
             coarse = _fitting.subset(sample, _fitting.ROWS_PER_CENTROID * nlist, rng)
             centroids = _fitting.learn_centroids(coarse, nlist, self._metric, rng, progress)
-            residuals = _nearest(residuals, centroids)[1]
+            residuals = _residuals(residuals, centroids, _nearest(residuals, centroids))
         learned = self._learn(residuals, rng, progress)
         if centroids is not None:
             learned["centroids"] = rotated(centroids, learned.get("rotation"))
@@ -190,9 +198,19 @@ class VectorIndex(Index):
     def _offsets(self, lists: Tensor) -> Tensor | None:
         """What the rows of these lists have lost."""
         if self._has_lists:
-            return self.centroids[lists]
+            return self.centroids[lists] if self._stores_residuals else None
         else:
             return None
+
+    def _lists(
+        self, center: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, int, int]:
+        """A search op's ids, centroids, list_starts, list_ends, nprobe and count."""
+        storage = self._storage
+        if self._has_lists:
+            return storage.ids.rows, self.centroids, storage.starts, storage.ends, self.nprobe, 0
+        else:
+            return storage.ids.rows, center, None, None, 0, storage.count()
 
     def _candidates(
         self, queries: Tensor, k: int, mask: Tensor | None, barred: Tensor | None

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchpq._arguments import is_distributed
 from torchpq.nn._state.settings import Setting
 
-VERSION = 1
+VERSION = 2
 
 
 class StateError(RuntimeError):
@@ -32,7 +32,7 @@ def finite(name: str, saved: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def stored(value: Any, dtype: torch.dtype = torch.int64) -> Tensor:
-    value = list(value.encode()) if isinstance(value, str) else -1 if value is None else value
+    value = list(str(value).encode()) if dtype == torch.uint8 else -1 if value is None else value
     return torch.tensor(value, dtype=dtype, device="cpu")
 
 

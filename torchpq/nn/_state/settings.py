@@ -34,6 +34,22 @@ def _checked_metric(name: str, value: Any) -> str:
     return str(value)
 
 
+def _checked_scalar_bits(name: str, value: Any) -> int:
+    if checked_int(name, value, 1) not in (4, 8):
+        raise ValueError(f"{name} must be 4 or 8, got {value}")
+    return int(value)
+
+
+def _checked_precision(name: str, value: Any) -> torch.dtype:
+    """A state names it in text."""
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        if str(value) == str(dtype):
+            return dtype
+    raise ValueError(
+        f"{name} must be torch.float32, torch.float16 or torch.bfloat16, got {value!r}"
+    )
+
+
 def _checked_weight(name: str, value: Any) -> float:
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be finite and at least 0, got {value}")
@@ -47,6 +63,8 @@ def _checked_row(name: str, value: Any) -> int | None:
 Size = Annotated[int, integer(1)]
 Count = Annotated[int, integer(1, follows_state=True)]
 Bits = Annotated[int, integer(1, 16)]
+ScalarBits = Annotated[int, Setting(torch.int64, _checked_scalar_bits)]
+Precision = Annotated[torch.dtype, Setting(torch.uint8, _checked_precision)]
 Results = Annotated[int, integer(0, may_change=lambda _: True)]
 Probes = Annotated[int, integer(1, may_change=lambda _: True)]
 Refine = Annotated[int, integer(0, may_change=bool)]  # at 0 there are no vectors to refine by

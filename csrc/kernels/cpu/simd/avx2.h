@@ -18,6 +18,10 @@ inline F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); 
 
 inline LaneSet at_most(F32 a, F32 b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_LE_OQ)); }
 
+inline I32 from_int8(Vector<int8_t, kLanes> bytes) {
+  return std::bit_cast<I32>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(std::bit_cast<int64_t>(bytes))));
+}
+
 inline F32 from_float16(Halves halves) { return _mm256_cvtph_ps(std::bit_cast<__m128i>(halves)); }
 
 inline Bytes to_bytes(I32 values) {

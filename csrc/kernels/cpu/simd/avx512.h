@@ -18,6 +18,10 @@ inline F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); 
 
 inline LaneSet at_most(F32 a, F32 b) { return _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ); }
 
+inline I32 from_int8(Vector<int8_t, kLanes> bytes) {
+  return std::bit_cast<I32>(_mm512_maskz_cvtepi8_epi32(kAllLanes, std::bit_cast<__m128i>(bytes)));
+}
+
 inline F32 from_float16(Halves halves) {
   return _mm512_maskz_cvtph_ps(kAllLanes, std::bit_cast<__m256i>(halves));
 }

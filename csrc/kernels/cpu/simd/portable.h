@@ -25,6 +25,10 @@ inline F32 from_float16(Halves halves) {
   return std::bit_cast<F32>((magnitude < 0x400 ? subnormal : normal) | (bits >> 15) << 31);
 }
 
+inline I32 from_int8(Vector<int8_t, kLanes> bytes) {
+  return __builtin_convertvector(__builtin_convertvector(bytes, Vector<int16_t, kLanes>), I32);
+}
+
 // For values of 0 to 255. In one step GCC would take the lanes one by one.
 inline Bytes to_bytes(I32 values) {
   return __builtin_convertvector(__builtin_convertvector(values, Halves), Bytes);

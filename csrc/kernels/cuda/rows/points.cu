@@ -33,14 +33,11 @@ struct PointScorer : Scorer {
 class PointRows {
  public:
   PointRows(Floats points, const Frame& frame)
-      : points_(points),
-        dim_(frame.padding.dim),
-        centre_(frame.centre),
-        scale_source_(frame.scale) {
+      : points_(points), dim_(frame.padding.dim), narrowing_(frame) {
     with_elements(points, [&](const auto* data) { fours_ = in_fours(data, dim_); });
   }
 
-  __device__ void open() { scale_ = *scale_source_; }
+  __device__ void open() { narrowing_.open(); }
   __device__ void share_table(uint4*) {}
   __device__ void prefetch(int) const {}
 
@@ -68,25 +65,14 @@ class PointRows {
     }
 
     __device__ uint4 decode(Fetched fetched, int chunk) const {
-      const auto* centre = reinterpret_cast<const float4*>(rows.centre_) + 2 * chunk;
-      const uint2 front = narrow(fetched.front, __ldg(centre)),
-                  back = narrow(fetched.back, __ldg(centre + 1));
-      return {front.x, front.y, back.x, back.y};
-    }
-
-    __device__ uint2 narrow(Four<T> x, float4 centre) const {
-      const float scale = rows.scale_;
-      return {pack_halves((x[0] - centre.x) * scale, (x[1] - centre.y) * scale),
-              pack_halves((x[2] - centre.z) * scale, (x[3] - centre.w) * scale)};
+      return rows.narrowing_.chunk(fetched.front, fetched.back, chunk);
     }
   };
 
   Floats points_;
   int dim_;
   bool fours_;
-  const float* centre_;
-  const float* scale_source_;
-  float scale_ = 0;
+  Narrowing narrowing_;
 };
 
 struct PointKind {

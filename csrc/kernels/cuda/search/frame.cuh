@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/rounding.cuh"
 #include "kernels/cuda/search/plan.cuh"
+#include "kernels/cuda/tensor_cores.cuh"
 
 namespace torchpq::cuda {
 
@@ -53,6 +54,32 @@ struct Frame {
     for (int i = lane_id(); i < positions; i += kWarp) largest = fmaxf(largest, spread[i]);
     return scale_to(max_over_warp(largest), 8);
   }
+};
+
+// Rounds rows to float16 in a frame that has no padding but at its end.
+class Narrowing {
+ public:
+  explicit Narrowing(const Frame& frame) : centre_(frame.centre), scale_source_(frame.scale) {}
+
+  __device__ void open() { scale_ = *scale_source_; }
+
+  template <class T>
+  __device__ uint4 chunk(Four<T> front, Four<T> back, int index) const {
+    const auto* centre = reinterpret_cast<const float4*>(centre_) + 2 * index;
+    const uint2 low = narrow(front, __ldg(centre)), high = narrow(back, __ldg(centre + 1));
+    return {low.x, low.y, high.x, high.y};
+  }
+
+ private:
+  template <class T>
+  __device__ uint2 narrow(Four<T> x, float4 centre) const {
+    return {pack_halves((x[0] - centre.x) * scale_, (x[1] - centre.y) * scale_),
+            pack_halves((x[2] - centre.z) * scale_, (x[3] - centre.w) * scale_)};
+  }
+
+  const float* centre_;
+  const float* scale_source_;
+  float scale_ = 0;
 };
 
 Frame measure_frame(CudaContext& context, const Sample& sample, const Padding& padding);

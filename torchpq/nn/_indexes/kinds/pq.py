@@ -81,12 +81,10 @@ class PQIndex(ProductCodes):
         self.register_buffer("centroids", None)
 
     def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        storage = self._storage
-        codes, mask = storage.flat(storage.codes.rows, mask)
-        scores, rows = torch.ops.torchpq.pq_search(
-            queries, self.codebook, codes, k, self._op_metric, mask
+        codebook, codes = self.codebook, self._storage.codes.rows
+        return torch.ops.torchpq._search_pq_codes(
+            queries, codebook, codes, *self._lists(None), k, self._op_metric, mask
         )
-        return scores, rows, storage.ids_of(rows)
 
 
 @public

@@ -1,4 +1,4 @@
-// The checks that the product-quantization ops share.
+// The checks that the ops on codes share.
 #pragma once
 
 #include <bit>
@@ -43,6 +43,21 @@ inline Codebook codebook_for(Call& call, const Tensor& codebook, const char* nam
 inline const uint8_t* codes_in(Call& call, const Tensor& codes, CodeFormat format) {
   call.check_width("codes", codes, format.bytes(), "ceil(M * bits / 8) bytes");
   return call.bytes("codes", codes);
+}
+
+inline CodeFormat scalar_format(const Call& call, int64_t dim, int64_t bits) {
+  call.check(bits == 4 || bits == 8, "bits must be 4 or 8, got ", bits);
+  call.check(dim >= 1 && dim <= INT32_MAX, "dim must be 1 to 2**31 - 1, got ", dim);
+  return {dim, static_cast<int>(bits)};
+}
+
+inline ScalarCodes scalar_codes(Call& call, const Tensor& codes, const Tensor& scales,
+                                CodeFormat format) {
+  call.check_width("codes", codes, format.bytes(), "ceil(dim * bits / 8) bytes");
+  call.check(shape_of(scales) == with_last(codes, {}),
+             "scales must have one entry for each row of codes, ", Described{codes}, ", got ",
+             Described{scales});
+  return {call.bytes("codes", codes), call.float32("scales", scales), format};
 }
 
 }  // namespace torchpq::ops

@@ -1,0 +1,162 @@
+// Rows that are stored as scalar codes.
+#include "kernels/codec.h"
+#include "kernels/cuda/scalar_rows.cuh"
+#include "kernels/cuda/search/driver.cuh"
+#include "kernels/cuda/search/float_bound.cuh"
+
+namespace torchpq::cuda {
+
+template <int kBits>
+struct ScalarScorer : Scorer {
+  static constexpr int kResidentBlocks = 1;
+
+  FloatQueries queries;
+  ScalarCodes stored;
+  uint32_t bytes;
+  bool fours;
+  int lanes;
+
+  ScalarScorer(const FloatQueries& queries, const ScalarCodes& stored)
+      : queries(queries),
+        stored(stored),
+        bytes(static_cast<uint32_t>(stored.format.bytes())),
+        fours(queries.in_fours() && whole_words<4>(stored)),
+        lanes(lanes_for_row(queries.dim, fours)) {}
+
+  __device__ Grade grade(int64_t query, int list, uint32_t row, int rows) const {
+    const float scale = __ldg(stored.scales + row);
+    // The lanes take their rows in turn, so each first sends for its own.
+    for (uint32_t byte = 0; byte < min(bytes, 1024u); byte += 128)
+      prefetch_to_l2(stored.codes + uint64_t{row} * bytes + byte);
+    return grade_rows(queries, query, rows, lanes, fours, [&](const auto& part) {
+      return [&](int holder) {
+        const uint8_t* codes = stored.codes + uint64_t{__shfl_sync(kAllLanes, row, holder)} * bytes;
+        const float its_scale = __shfl_sync(kAllLanes, scale, holder);
+        const float* centroid = queries.at(query, __shfl_sync(kAllLanes, list, holder)).centroid;
+        return part.score(centroid, queries.metric, [&](int i) {
+          return ScalarPlace<kBits>{codes, static_cast<uint32_t>(part.dims[i]), its_scale};
+        });
+      };
+    });
+  }
+};
+
+// Narrows the codes' values for the tensor cores.
+class ScalarRows {
+ public:
+  ScalarRows(const ScalarCodes& stored, const Frame& frame)
+      : stored_(stored),
+        dim_(frame.padding.dim),
+        bytes_(static_cast<uint32_t>(stored.format.bytes())),
+        in_words_(whole_words<8>(stored)),
+        narrowing_(frame) {}
+
+  __device__ void open() { narrowing_.open(); }
+  __device__ void share_table(uint4*) {}
+  __device__ void prefetch(int row) const {
+    for (uint32_t byte = 0; byte < min(bytes_, 1024u); byte += 128)
+      prefetch_to_l2(codes_of(row) + byte);
+  }
+
+  template <class Body>
+  __device__ void with_decoder(const Body& body) const {
+    with_bits(stored_.format.bits, [&](auto bits) {
+      if (in_words_) return body(Decoder<bits, true>{*this});
+      body(Decoder<bits, false>{*this});
+    });
+  }
+
+ private:
+  // A chunk is eight values, and so kBits bytes. Past the row's end they are zero.
+  template <int kBits, bool kInWords>
+  struct Decoder {
+    using Word = std::conditional_t<kBits == 8, unsigned long long, uint32_t>;
+    struct Fetched {
+      Word word;
+      float scale;
+    };
+
+    const ScalarRows& rows;
+
+    __device__ Fetched fetch(int row, int chunk) const {
+      const uint8_t* codes = rows.codes_of(row) + kBits * chunk;
+      const int left = rows.dim_ - 8 * chunk;
+      Word word = 0;
+      if (kInWords) {
+        if (left > 0) word = __ldg(reinterpret_cast<const Word*>(codes));
+      } else {
+        for (int i = 0; i < kBits; ++i) {
+          if (8 * i / kBits < left) word |= Word{__ldg(codes + i)} << 8 * i;
+        }
+        if (left > 0 && left < 8) word &= (Word{1} << kBits * left) - 1;
+      }
+      return {word, __ldg(rows.stored_.scales + row)};
+    }
+
+    __device__ uint4 decode(Fetched fetched, int chunk) const {
+      Four<float> fours[2];
+      for (int i = 0; i < 8; ++i) {
+        const auto word = static_cast<uint32_t>(fetched.word >> i / 4 * 4 * kBits);
+        fours[i / 4].values[i % 4] = scalar_value<kBits>(word, i % 4, fetched.scale);
+      }
+      return rows.narrowing_.chunk(fours[0], fours[1], chunk);
+    }
+  };
+
+  __device__ const uint8_t* codes_of(uint32_t row) const {
+    return stored_.codes + uint64_t{row} * bytes_;
+  }
+
+  ScalarCodes stored_;
+  int dim_;
+  uint32_t bytes_;
+  bool in_words_;
+  Narrowing narrowing_;
+};
+
+struct ScalarKind {
+  const Job& job;
+  FloatQueries queries;
+  ScalarCodes stored;
+  Padding padding;
+  RowCosts costs;
+  double rival_cycles;
+
+  ScalarKind(const Job& job, const Search& args, const ScalarCodes& rows)
+      : job(job),
+        queries(args, rows.format.m),
+        stored(rows),
+        padding(queries.dim, queries.dim, queries.dim) {
+    const double row = 2 + queries.dim / 8.0;
+    costs = {.exact_row = row,
+             .exact_list = 100,
+             .rescore_row = 1.5 * row,
+             .decode_row = row,
+             .steps = padding.steps(),
+             .vector_per_pair = queries.vector_per_pair(job.problem.lists)};
+    rival_cycles = exact_scan_cycles(job.problem, costs);
+  }
+
+  void with_scorer(bool, const auto& body) const {
+    with_bits(stored.format.bits,
+              [&](auto bits) { body(costs, ScalarScorer<bits>(queries, stored)); });
+  }
+
+  void with_estimates(const BoundedPlan&, const auto& body) const {
+    constexpr int64_t kSampled = 256;
+    const int64_t rows = job.problem.lists.rows, count = std::min(rows, kSampled);
+    float* sample = job.context.scratch<float>(count * queries.dim);
+    sq_decode(job.context, {stored, count, rows / count, sample});
+    const Frame frame =
+        measure_frame(job.context, {{sample, Dtype::kFloat32}, count, queries.dim}, padding);
+    with_scorer(false, [&](const RowCosts&, const auto& scorer) {
+      body(NarrowedQueries{queries, frame}, ScalarRows(stored, frame), scorer);
+    });
+  }
+};
+
+}  // namespace torchpq::cuda
+
+void torchpq::search(CudaContext& context, const Search& args, const ScalarCodes& rows) {
+  cuda::drive<cuda::ScalarKind>(context, args, rows);
+}

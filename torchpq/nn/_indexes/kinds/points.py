@@ -1,0 +1,80 @@
+"""Indexes of vectors that are stored whole."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchpq.nn._indexes.gradients import is_tracked, through_vectors
+from torchpq.nn._indexes.vector_index import VectorIndex
+from torchpq.nn._state.module import public
+from torchpq.nn._state.settings import Metric, Precision, Probes, Results, Size
+
+
+class Points(VectorIndex):
+    dtype: torch.dtype
+
+    def __init__(self, arguments: Mapping[str, Any], needs_fit: bool) -> None:
+        super().__init__(arguments, needs_fit)
+        self._stores_residuals = False
+        self._storage.declare("points", self.dtype, self.dim)
+
+    def _encode(self, x: Tensor) -> dict[str, Tensor]:
+        return {"points": x.to(self._storage.points.rows.dtype)}
+
+    def _decode(self, columns: dict[str, Tensor]) -> Tensor:
+        return columns["points"].float()
+
+    def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        return torch.ops.torchpq._search_points(
+            queries, self._storage.points.rows, *self._lists(None), k, self._op_metric, mask
+        )
+
+    def _differentiable(self, scores: Tensor, rows: Tensor, queries: Tensor) -> Tensor:
+        if not (is_tracked([queries]) or torch.jit.is_tracing()):
+            return scores
+        return through_vectors(scores, rows, queries, self._storage.points.rows, self._metric)
+
+
+@public
+class FlatIndex(Points):
+    """Stores vectors whole, and scans them all for each query. It needs no ``fit``.
+
+    Args:
+        dim: The width of the vectors.
+        metric: ``"l2"`` (squared distance), ``"ip"`` or ``"cosine"``.
+        k: The number of results, unless a call names another.
+        dtype: float32, float16 or bfloat16, in which vectors are stored. Scores are float32.
+    """
+
+    def __init__(
+        self,
+        dim: Size,
+        *,
+        metric: Metric = "l2",
+        k: Results = 10,
+        dtype: Precision = torch.float32,
+    ) -> None:
+        super().__init__(locals(), needs_fit=False)
+
+
+@public
+class IVFFlatIndex(Points):
+    """Files each vector, whole, under the nearest of ``nlist`` centroids.
+
+    A query scans only the lists of its ``nprobe`` best centroids. The other arguments are those of
+    :class:`FlatIndex`.
+    """
+
+    def __init__(
+        self,
+        dim: Size,
+        nlist: Size,
+        *,
+        metric: Metric = "l2",
+        nprobe: Probes = 32,
+        k: Results = 10,
+        dtype: Precision = torch.float32,
+    ) -> None:
+        super().__init__(locals(), needs_fit=True)
