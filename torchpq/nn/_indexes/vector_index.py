@@ -139,6 +139,10 @@ class VectorIndex(Index):
             raise RuntimeError("this index is not fitted; call fit(x) or load a state dict first")
         check_width(name, shape, self.dim)
 
+    def _check_queries(self, queries: Tensor) -> None:
+        self._check_input("queries", list(queries.shape), queries.dtype)
+        check_device("queries", queries, self._storage.ends.device)
+
     # Vectors on their way in.
 
     def _prepared(self, name: str, x: Tensor) -> Tensor:
@@ -218,8 +222,7 @@ class VectorIndex(Index):
         """The prepared queries, and the scores, rows and ids that are best by their codes."""
         wanted = k * self.refine if self.refine > 0 else k
         if not torch.jit.is_tracing():  # a trace would warn about each size that is compared
-            self._check_input("queries", list(queries.shape), queries.dtype)
-            check_device("queries", queries, self._storage.ends.device)
+            self._check_queries(queries)
             if k < 0 or k > 4096 or wanted > 4096:
                 self._check_k(k, queries, self.refine > 0 or barred is not None)
         prepared = self._prepared("queries", queries)
@@ -232,11 +235,29 @@ class VectorIndex(Index):
             ids = self._storage.ids_of(rows)
         return prepared, scores, rows, ids
 
+    def _plain_search(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Queries that need no work go straight to the op, and are looked at only if it refuses."""
+        try:
+            scores, rows, ids = self._scan(queries, k, mask)
+        except RuntimeError as error:
+            refusal = error
+        else:
+            self._check_intact()
+            return self._differentiable(scores, rows, queries), ids
+        self._check_queries(queries)
+        raise refusal
+
     def _search(
         self, queries: Tensor, k: int, mask: Tensor | None, barred: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         if torch.jit.is_scripting() or self._was_sharded:
             self._check_intact()
+        if not torch.jit.is_scripting():
+            is_plain = self._fitted and self.refine == 0 and barred is None
+            is_plain = is_plain and not self._places_queries and self._metric != "cosine"
+            is_plain = is_plain and queries.dtype == torch.float32
+            if is_plain and not torch.compiler.is_compiling() and type(k) is int and 0 <= k <= 4096:
+                return self._plain_search(queries, k, mask)
         prepared, scores, rows, ids = self._candidates(queries, k, mask, barred)
         if not torch.jit.is_scripting():  # only a cast is left to find, and that can wait
             self._check_intact()
