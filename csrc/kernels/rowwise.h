@@ -18,6 +18,31 @@ struct L2norm {
 void l2norm(CpuContext& context, const L2norm& args);
 void l2norm(CudaContext& context, const L2norm& args);
 
+// Each row over its length, which neither overflows nor underflows. A zero row stays zero, and one
+// that is not finite gets a NaN.
+struct Normalize {
+  const float* x;  // (rows, width)
+  int64_t rows;
+  int64_t width;  // >= 1
+  float* unit;    // (rows, width)
+};
+
+void normalize(CpuContext& context, const Normalize& args);
+void normalize(CudaContext& context, const Normalize& args);
+
+// x times the transposed matrix, in float32. A row's bits do not depend on the other rows.
+struct Rotate {
+  const float* x;       // (rows, width)
+  const float* matrix;  // (outputs, width)
+  int64_t rows;
+  int64_t width;    // >= 1
+  int64_t outputs;  // >= 1
+  float* rotated;   // (rows, outputs)
+};
+
+void rotate(CpuContext& context, const Rotate& args);
+void rotate(CudaContext& context, const Rotate& args);
+
 // The first NaN of each row, or else its first largest value. -0.0 equals 0.0.
 struct Argmax {
   Floats x;  // (rows, width)

@@ -40,16 +40,25 @@ struct Lists {
   const int64_t* probes = nullptr;  // (queries, nprobe)
   const int64_t* starts = nullptr;  // (count)
   const int64_t* ends = nullptr;    // (count)
-  // (count, dim), or null. A row stands for its centroid plus itself, and scores |(query -
-  // centroid) - row|^2.
+  // (count, dim), or null. A row stands for its centroid plus itself: by l2 it scores |(query -
+  // centroid) - row|^2, and kCosine divides by |centroid + row|.
   const float* centroids = nullptr;
+  // (queries, nprobe), or null: the float32 score of each probe's centroid, by kIp for kCosine.
+  const float* probe_scores = nullptr;
 
   constexpr bool flat() const { return starts == nullptr; }
+
+  Lists from_query(int64_t query) const {
+    Lists later = *this;
+    if (probes != nullptr) later.probes += query * nprobe;
+    if (probe_scores != nullptr) later.probe_scores += query * nprobe;
+    return later;
+  }
 };
 
 // Selection: the best k rows first, ties to the lowest row, and no row that is masked or scores
-// NaN. Slots left over hold row -1 and the worst score: +inf for l2, -inf for ip, INT32_MAX for
-// Hamming. A real row may score the worst score too, and precedes the empty slots.
+// NaN. Slots left over hold row -1 and the worst score: +inf for l2, INT32_MAX for Hamming and
+// else -inf. A real row may score the worst score too, and precedes the empty slots.
 struct TopK {
   int64_t k;                   // >= 1, and may exceed the rows
   void* scores;                // (queries, k): float, or int32 for kHamming
@@ -81,5 +90,26 @@ void search(CudaContext& context, const Search& args, const Points& rows);
 void search(CudaContext& context, const Search& args, const PqCodes& rows);
 void search(CudaContext& context, const Search& args, const ScalarCodes& rows);
 void search(CudaContext& context, const Search& args, const Bits& rows);
+
+// A second stage: the best k of each query's own candidates, by vectors that are more precise than
+// the rows that were searched. A vector stands for centre + scale * value, and is scored like a row
+// of a list with that centroid.
+struct Refinement {
+  const float* queries;  // (count, dim)
+  int64_t count;         // >= 1
+  int64_t dim;           // >= 1
+  Metric metric;
+  const int64_t* candidates;  // (count, each): distinct rows. Any that is out of range is skipped.
+  int64_t each;               // may be 0
+  int64_t rows;
+  const void* values;  // (rows, dim): float16, or int8
+  int bits;
+  const float* scales;  // (rows)
+  const float* centre;  // (dim)
+  TopK top;             // with no mask
+};
+
+void refine(CpuContext& context, const Refinement& args);
+void refine(CudaContext& context, const Refinement& args);
 
 }  // namespace torchpq

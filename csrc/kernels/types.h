@@ -8,8 +8,10 @@ namespace torchpq {
 
 enum class Dtype : uint8_t { kFloat32, kFloat16, kBfloat16, kFloat64 };
 
-// The squared distance and the count of differing bits ascend; the inner product descends.
-enum class Metric : uint8_t { kL2, kIp, kHamming };
+// The squared distance and the count of differing bits ascend; the others descend. kCosine is the
+// inner product over the row's length, or 0 where its square is 0 in float32. Its queries come
+// normalised, though a rotation into fewer dimensions may have shortened them since.
+enum class Metric : uint8_t { kL2, kIp, kHamming, kCosine };
 
 // An operand too large to convert up front. Only l2norm and argmax are given kFloat64.
 struct Floats {

@@ -44,7 +44,11 @@ class Call {
 
   template <class... Parts>
   void check(bool holds, const Parts&... message) const {
-    if (holds) return;
+    if (!holds) fail(message...);
+  }
+
+  template <class... Parts>
+  [[noreturn]] void fail(const Parts&... message) const {
     std::ostringstream text;
     text << "torchpq::" << op_ << ": ";
     (text << ... << message);

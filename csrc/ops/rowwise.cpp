@@ -1,6 +1,6 @@
 #include "kernels/rowwise.h"
 
-#include "ops/backends.h"
+#include "ops/placing.h"
 
 namespace torchpq::ops {
 namespace {
@@ -18,6 +18,22 @@ Tensor l2norm(const Tensor& x, bool squared) {
 }
 
 TORCHPQ_REGISTER(l2norm, "(Tensor x, bool squared=False) -> Tensor")
+
+template <class Backend>
+Tensor _normalize(const Tensor& x) {
+  Call call("_normalize", "x", x);
+  return normalized<Backend>(call, "x", x);
+}
+
+TORCHPQ_REGISTER(_normalize, "(Tensor x) -> Tensor")
+
+template <class Backend>
+Tensor _rotate(const Tensor& x, const Tensor& rotation) {
+  Call call("_rotate", "x", x);
+  return rotated<Backend>(call, "x", x, rotation);
+}
+
+TORCHPQ_REGISTER(_rotate, "(Tensor x, Tensor rotation) -> Tensor")
 
 template <class Backend>
 Tensor argmax(const Tensor& x) {

@@ -1,15 +1,18 @@
-// The lists and the selection of a search op, whatever its kind of row.
+// The rows, the lists and the selection of a search op, checked.
 #pragma once
 
 #include <tuple>
 
 #include "kernels/search.h"
 #include "ops/backends.h"
+#include "ops/code_arguments.h"
 
 namespace torchpq::ops {
 
 using ScoresAndRows = std::tuple<Tensor, Tensor>;
 using ScoresRowsAndIds = std::tuple<Tensor, Tensor, Tensor>;
+
+constexpr int64_t kSlotBytes = sizeof(int64_t) + sizeof(float);
 
 // A flat search of `rows` rows, until it is given lists. The width of queries is checked already.
 template <class Backend>
@@ -54,51 +57,44 @@ class SearchCall {
     call_.check(nprobe >= 0, "nprobe must be at least 0, got ", nprobe);
     Lists& lists = args.lists;
     lists.nprobe = std::min(nprobe, lists.count);
-    const int64_t pairs = args.count * lists.nprobe;
-    if (pairs == 0 || args.top.k == 0) return;
-    auto* probes =
-        static_cast<int64_t*>(call_.scratch(pairs * int64_t{sizeof(int64_t) + sizeof(float)}));
-    const TopK top{lists.nprobe, probes + pairs, probes};
-    run<Backend>(call_, search, Search{args.queries, args.count, args.metric, {lists.count}, top},
+    if (args.count * lists.nprobe == 0 || args.top.k == 0) return;
+    const TopK top = scratch_top(lists.nprobe);
+    const Metric metric = args.metric == Metric::kCosine ? Metric::kIp : args.metric;
+    run<Backend>(call_, search, Search{args.queries, args.count, metric, {lists.count}, top},
                  Points{{lists.centroids, Dtype::kFloat32}, queries_.size(-1)});
-    lists.probes = probes;
+    lists.probes = top.indices;
+    lists.probe_scores = static_cast<const float*>(top.scores);
   }
 
-  // The lists of an index, probed. A flat one has no bounds, at most one centroid, and `count` rows
-  // in use. Returns the tensor of report_ids().
-  Tensor open_index(const Tensor& ids, const std::optional<Tensor>& centroids,
-                    const std::optional<Tensor>& starts, const std::optional<Tensor>& ends,
-                    int64_t nprobe, int64_t count) {
-    call_.check(count >= 0 && count <= args.lists.rows, "count must be 0 to ", args.lists.rows,
-                ", got ", count);
-    if (centroids && starts && ends) {
-      set_lists(*centroids, *starts, *ends);
-      probe(nprobe);
-      return report_ids(ids);
-    }
-    if (centroids) set_centroids(*centroids);
-    call_.check(!starts && !ends && args.lists.count == 1,
-                "centroids, list_starts and list_ends must come together, but for one centroid");
-    Tensor found = report_ids(ids);
-    args.lists.rows = count;
-    return found;
+  // Room for k results of `count` queries, or of all, that no caller will see.
+  TopK scratch_top(int64_t k, std::optional<int64_t> count = {}) {
+    const int64_t slots = count.value_or(args.count) * k;
+    auto* indices = static_cast<int64_t*>(call_.scratch(slots * kSlotBytes));
+    return {k, indices + slots, indices};
   }
 
-  // Returns the tensor that top_k() will fill with the entries of `ids` for the rows found.
-  Tensor report_ids(const Tensor& ids) {
+  // Returns the tensor that the search will fill with the entries of `ids` for the rows found.
+  Tensor report_ids(const Tensor& ids, int64_t rows) {
     call_.check_dims("ids", ids, 1, "[N]");
-    call_.check_width("ids", ids, args.lists.rows, "one entry for each row");
+    call_.check_width("ids", ids, rows, "one entry for each row");
     args.top.row_ids = call_.int64("ids", ids);
     return result(ScalarType::Long, args.top.ids);
+  }
+
+  ScoresAndRows report_scores_and_rows(ScalarType scores) {
+    return {result(scores, args.top.scores), result(ScalarType::Long, args.top.indices)};
   }
 
   template <class Rows>
   ScoresAndRows top_k(const Rows& rows) {
     const bool is_float = args.metric != Metric::kHamming;
-    const Tensor scores = result(is_float ? ScalarType::Float : ScalarType::Int, args.top.scores);
-    const Tensor indices = result(ScalarType::Long, args.top.indices);
+    ScoresAndRows found = report_scores_and_rows(is_float ? ScalarType::Float : ScalarType::Int);
     if (args.count > 0 && args.top.k > 0) run<Backend>(call_, search, args, rows);
-    return {scores, indices};
+    return found;
+  }
+
+  int64_t query_bytes() const {
+    return queries_.size(-1) * (args.metric == Metric::kHamming ? 1 : int64_t{sizeof(float)});
   }
 
   Search args{};
@@ -120,5 +116,28 @@ class SearchCall {
   Call& call_;
   const Tensor& queries_;
 };
+
+inline Points plain_points(Call& call, const Tensor& queries, const Tensor& points) {
+  call.check(points.dim() == 2 && points.size(1) >= 1,
+             "points must have shape [N, D] with D >= 1, got ", Described{points});
+  call.check_width("queries", queries, points.size(1), "that of points, which are [N, D]");
+  return {call.floats("points", points), points.size(1)};
+}
+
+inline PqCodes pq_codes(Call& call, const Tensor& queries, const Tensor& codebook,
+                        const Tensor& codes) {
+  const CodeFormat format = codebook_format(call, codebook);
+  const Codebook book = codebook_for(call, codebook, "queries", queries);
+  call.check_dims("codes", codes, 2, "[N, B]");
+  return {codes_in(call, codes, format), format, book};
+}
+
+inline Bits bits_in(Call& call, const Tensor& queries, const Tensor& codes) {
+  // Distances are int32, and its largest value marks an empty slot.
+  call.check(codes.dim() == 2 && codes.size(1) >= 1 && codes.size(1) <= INT32_MAX / 8,
+             "codes must have shape [N, B] with 1 <= B < 2**28, got ", Described{codes});
+  call.check_width("queries", queries, codes.size(1), "that of codes");
+  return {call.binary_codes("codes", codes), codes.size(1)};
+}
 
 }  // namespace torchpq::ops

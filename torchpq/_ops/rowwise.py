@@ -15,6 +15,10 @@ def l2norm(x: Tensor, squared: bool = False) -> Tensor:
     return torch.ops.torchpq.l2norm(x, squared)
 
 
+declare("_normalize", "float32 [..., W]", x="float [..., W]")
+declare("_rotate", "float32 [..., C]", rotation="float [C, D]", x="float [..., D]")
+
+
 @declare("argmax", "int64 [...]", x="real [..., D]")
 def argmax(x: Tensor) -> Tensor:
     """``torch.argmax(x, -1)``, NaN and ties included."""
