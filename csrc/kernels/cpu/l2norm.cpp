@@ -122,4 +122,17 @@ void l2norm(const CpuContext& context, const L2norm& args) {
   });
 }
 
+void normalize(const CpuContext& context, const Normalize& args) {
+  for_each_item(context, args.rows, 40 + args.width, [&](int64_t row) {
+    const float* x = args.x + row * args.width;
+    float* unit = args.unit + row * args.width;
+    const Squares squares = squares_of(x, args.width);
+    const auto scale = static_cast<float>(squares.scale);
+    const auto length = static_cast<float>(squares.sum == 0 ? 1 : std::sqrt(squares.sum));
+    for_each_vector(args.width, [&](int64_t i, auto lanes) {
+      store_first(unit + i, load_floats(x + i, lanes) * scale / length, lanes);
+    });
+  });
+}
+
 }  // namespace torchpq::TORCHPQ_SET

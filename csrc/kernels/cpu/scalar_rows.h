@@ -16,6 +16,11 @@ struct ScalarRow {
 
 constexpr int byte_of_nibble(int lane) { return lane / 2; }
 
+// Zero from lane `count` on.
+inline F32 first_lanes(F32 values, int64_t count) {
+  return count >= kLanes ? values : lane_numbers() < static_cast<uint32_t>(count) ? values : F32{};
+}
+
 template <int bits>
 F32 load_floats(ScalarRow<bits> row, int64_t count = kLanes) {
   Vector<int8_t, kLanes> bytes{};
@@ -25,9 +30,8 @@ F32 load_floats(ScalarRow<bits> row, int64_t count = kLanes) {
   const I32 wide = from_int8(bytes);
   const I32 is_high = (std::bit_cast<I32>(lane_numbers()) & 1) != 0;
   const I32 integers = bits == 8 ? wide : (is_high ? wide : wide << 28 >> 24) >> 4;
-  const F32 values = to_float(integers) * row.scale;
   // The lanes past the end may hold a padding nibble, or zero times an infinite scale.
-  return count >= kLanes ? values : lane_numbers() < static_cast<uint32_t>(count) ? values : F32{};
+  return first_lanes(to_float(integers) * row.scale, count);
 }
 
 // Calls body(row_at), where row_at(row) gives a ScalarRow.

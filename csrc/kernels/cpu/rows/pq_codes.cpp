@@ -8,13 +8,15 @@ namespace {
 
 // Four at a time, so that their sums overlap.
 template <Metric metric>
-[[gnu::flatten]] void score_each(const float* query, std::span<const float* const> vectors,
-                                 int64_t dim, float* scores) {
+[[gnu::flatten]] void score_each(Target target, std::span<const float* const> vectors, int64_t dim,
+                                 float* scores) {
   for (; vectors.size() >= 4; vectors = vectors.subspan(4), scores += 4) {
-    store(scores, scores_of<metric>(
-                      query, std::array{vectors[0], vectors[1], vectors[2], vectors[3]}, dim));
+    store(scores, scores_for<metric>(
+                      target, std::array{vectors[0], vectors[1], vectors[2], vectors[3]}, dim));
   }
-  for (const float* vector : vectors) *scores++ = score_of<metric>(query, vector, dim);
+  for (const float* vector : vectors) {
+    *scores++ = scores_for<metric>(target, std::array{vector}, dim)[0];
+  }
 }
 
 // Decodes rows and scores them as plain vectors. A row that one query wants, others often want too,
@@ -38,7 +40,7 @@ class CodeScorer final : public Scorer {
   }
 
   // A few rows are decoded before any is scored, as a wide load would wait for narrow stores.
-  void score(Metric metric, const float* query, Rows rows, float* scores) override {
+  void score(Target target, Rows rows, float* scores) override {
     std::array<const float*, kMaxRowsAtOnce> vectors;
     for (int64_t first = 0; first < std::ssize(rows); first += rows_at_once_) {
       const int64_t count = std::min(rows_at_once_, std::ssize(rows) - first);
@@ -50,8 +52,8 @@ class CodeScorer final : public Scorer {
         const bool copy = i > 0 && same_codes(row, rows[first + i - 1]);
         vectors[i] = copy ? vectors[i - 1] : decode(row, i);
       }
-      with_metric(metric, [&](auto known) {
-        score_each<known()>(query, std::span(vectors).first(count), dim_, scores + first);
+      with_any_metric(target.metric, [&](auto known) {
+        score_each<known()>(target, std::span(vectors).first(count), dim_, scores + first);
       });
     }
   }
@@ -156,10 +158,10 @@ class CodedVectors final : public RoundableVectors {
 
 void search(const CpuContext& context, const Search& args, const PqCodes& rows) {
   CodedVectors vectors(rows);
-  const VectorSearch search(args, vectors, rows.codebook.dim(), rows.codebook.dim());
-  ExactMethod exact(search);
+  const VectorSearch search(args, rows.codebook.dim(), rows.codebook.dim());
+  ExactMethod exact(search, vectors);
   const bool one_table = args.metric == Metric::kIp && args.count == 1;
-  LookupMethod lookup(search, rows, args.lists.rows,
+  LookupMethod lookup(search, vectors, rows, args.lists.rows,
                       one_table ? std::max<int64_t>(args.lists.nprobe / context.threads(), 1) : 1);
   ProductMethod product(search, vectors);
   drive(context, args, std::array<Method*, 3>{&exact, &lookup, &product});

@@ -86,24 +86,6 @@ uint32_t score_bits(uint32_t cost, Metric metric) {
   return std::bit_cast<uint32_t>(metric == Metric::kL2 ? value : 0 - value);
 }
 
-void write_results(Leaders& leaders, int64_t query, const TopK top, Metric metric, int64_t first) {
-  uint32_t* scores = static_cast<uint32_t*>(top.scores) + first;
-  int64_t* indices = top.indices + first;
-  // The keys are sorted in the memory that their rows end up in.
-  auto* keys = reinterpret_cast<Key*>(indices);
-  const int64_t found = leaders.finish(query, !top.sorted, keys);
-  for (int64_t i = 0; i < found; ++i) {
-    const Key key = std::rotl(keys[i], top.sorted ? 0 : 32);
-    scores[i] = score_bits(key_cost(key), metric);
-    indices[i] = key_row(key);
-  }
-  std::fill(scores + found, scores + top.k, score_bits(key_cost(kNoKey), metric));
-  std::fill(indices + found, indices + top.k, -1);
-  if (top.ids == nullptr) return;
-  for (int64_t i = 0; i < found; ++i) top.ids[first + i] = top.row_ids[indices[i]];
-  std::fill_n(top.ids + first + found, top.k - found, -1);
-}
-
 void check_lists(const CpuContext& context, const Lists& lists, int64_t queries) {
   using std::to_string;
   for (int64_t list = 0; list < lists.count; ++list) {
@@ -125,6 +107,24 @@ void check_lists(const CpuContext& context, const Lists& lists, int64_t queries)
 }
 
 }  // namespace
+
+void write_results(Leaders& leaders, int64_t query, const TopK top, Metric metric, int64_t first) {
+  uint32_t* scores = static_cast<uint32_t*>(top.scores) + first;
+  int64_t* indices = top.indices + first;
+  // The keys are sorted in the memory that their rows end up in.
+  auto* keys = reinterpret_cast<Key*>(indices);
+  const int64_t found = leaders.finish(query, !top.sorted, keys);
+  for (int64_t i = 0; i < found; ++i) {
+    const Key key = std::rotl(keys[i], top.sorted ? 0 : 32);
+    scores[i] = score_bits(key_cost(key), metric);
+    indices[i] = key_row(key);
+  }
+  std::fill(scores + found, scores + top.k, score_bits(key_cost(kNoKey), metric));
+  std::fill(indices + found, indices + top.k, -1);
+  if (top.ids == nullptr) return;
+  for (int64_t i = 0; i < found; ++i) top.ids[first + i] = top.row_ids[indices[i]];
+  std::fill_n(top.ids + first + found, top.k - found, -1);
+}
 
 void drive(const CpuContext& context, const Search& args, std::span<Method* const> methods) {
   check_lists(context, args.lists, args.count);
@@ -150,9 +150,7 @@ void drive(const CpuContext& context, const Search& args, std::span<Method* cons
     Searcher searcher(helpers, methods, top.mask);
     for (int64_t index = 0; queue.take(index);) {
       const Range batch = Range{0, args.count}.part(index, batches.count);
-      Lists own = lists;
-      if (own.probes != nullptr) own.probes += batch.begin * own.nprobe;
-      searcher.search(own, batch, leaders);
+      searcher.search(lists.from_query(batch.begin), batch, leaders);
       for_each_item(helpers, batch.size(), 20 * top.k, [&](int64_t query) {
         write_results(leaders, query, top, args.metric, (batch.begin + query) * top.k);
       });

@@ -81,8 +81,11 @@ class Method {
   bool ready_ = false;
 };
 
+// Writes the query's k results from slot `first` on.
+void write_results(Leaders& leaders, int64_t query, TopK top, Metric metric, int64_t first);
+
 // Some method must serve the call. A key's cost is the ordered bits of the l2 score or of the
-// negated inner product, or the Hamming distance itself.
+// negated inner product or cosine, or the Hamming distance itself.
 void drive(const CpuContext& context, const Search& args, std::span<Method* const> methods);
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -2,10 +2,10 @@
 
 namespace torchpq::TORCHPQ_SET {
 
-void ListQuery::set(const Scan& scan, uint32_t query) {
+void ListQuery::set(int64_t list, int64_t first_query, uint32_t query) {
   const int64_t dim = search_.dim;
-  const float* from = search_.queries + (scan.first_query + query) * search_.query_stride;
-  const float* centroid = search_.centroids ? search_.centroids + scan.list * dim : nullptr;
+  const float* from = search_.query(first_query + query);
+  const float* centroid = search_.centroid(list);
   const bool subtract = centroid != nullptr && search_.metric == Metric::kL2;
   float* to = vector_.data();
   for_each_vector(dim, [&](int64_t i, auto lanes) {
@@ -13,7 +13,9 @@ void ListQuery::set(const Scan& scan, uint32_t query) {
     store(to + i, subtract ? values - load_floats(centroid + i, lanes) : values);
   });
   query_ = query;
-  base_ = centroid != nullptr && !subtract ? score_of<Metric::kIp>(from, centroid, dim) : 0;
+  centroid_ = centroid;
+  const bool add = centroid != nullptr && search_.metric == Metric::kIp;
+  base_ = add ? score_of<Metric::kIp>(from, centroid, dim) : 0;
 }
 
 double ListQuery::ceiling(const Leaders& leaders, double magnitude) const {
@@ -33,7 +35,7 @@ int64_t ListQuery::settle(Rows rows, Leaders& leaders) const {
   std::array<float, kTileRows> scores;
   std::array<Key, kTileRows> keys;
   tally("rescored", std::ssize(rows));
-  scorer_.score(search_.metric, vector(), rows, scores.data());
+  scorer_.score({search_.metric, vector(), centroid_}, rows, scores.data());
   const Key bar = leaders.bar(query_);
   int64_t kept = 0;
   int64_t wasted = 0;
@@ -61,9 +63,9 @@ namespace {
 
 class ExactScanner final : public Scanner {
  public:
-  explicit ExactScanner(const VectorSearch& search)
+  ExactScanner(const VectorSearch& search, const Vectors& vectors)
       : tile_rows_(std::min<int64_t>(tile_rows_for(4 * search.dim), 256)),
-        scorer_(search.vectors.scorer()),
+        scorer_(vectors.scorer()),
         query_(search, *scorer_) {}
 
   void run(const Scan& scan, Leaders& leaders) override {
@@ -86,13 +88,13 @@ class ExactScanner final : public Scanner {
 
 Cycles ExactMethod::cycles() const {
   return {.once = 0,
-          .per_row = search_.vectors.cycles_per_row(),
+          .per_row = vectors_.cycles_per_row(),
           .per_query = 100,
           .per_pair = cycles_per_score(search_.dim)};
 }
 
 std::unique_ptr<Scanner> ExactMethod::scanner() const {
-  return std::make_unique<ExactScanner>(search_);
+  return std::make_unique<ExactScanner>(search_, vectors_);
 }
 
 }  // namespace torchpq::TORCHPQ_SET

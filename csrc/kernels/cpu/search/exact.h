@@ -2,10 +2,57 @@
 // nothing else.
 #pragma once
 
+#include <vector>
+
 #include "kernels/cpu/floats.h"
 #include "kernels/cpu/search/sieve.h"
 
 namespace torchpq::TORCHPQ_SET {
+
+// What rows are scored against.
+struct Target {
+  Metric metric;
+  const float* query;
+  const float* centroid;  // for the cosine alone, which adds it to each row
+};
+
+template <class Body>
+void with_any_metric(Metric metric, const Body& body) {
+  if (metric == Metric::kCosine) {
+    body(std::integral_constant<Metric, Metric::kCosine>{});
+  } else {
+    with_metric(metric, body);
+  }
+}
+
+// As scores_of, for any metric.
+template <Metric metric, class Row, size_t count>
+[[gnu::always_inline]] inline auto scores_for(Target target, std::array<Row, count> rows,
+                                              int64_t dim) {
+  if constexpr (metric != Metric::kCosine) {
+    return scores_of<metric>(target.query, rows, dim);
+  } else {
+    std::array<F32, count> products{};
+    std::array<F32, count> squares{};
+    for_each_vector(dim, [&](int64_t i, auto lanes) {
+      const F32 query = load_floats(target.query + i, lanes);
+      const F32 centroid = load_floats(target.centroid + i, lanes);
+      unrolled<count>([&](auto row) {
+        const F32 values = centroid + load_floats(rows[row] + i, lanes);
+        products[row] = multiply_add(query, values, products[row]);
+        squares[row] = multiply_add(values, values, squares[row]);
+      });
+    });
+    std::array<float, count> scores;
+    unrolled<count>([&](auto row) {
+      const float product = reduce(products[row], plus);
+      const float square = reduce(squares[row], plus);
+      // A query with a NaN finds no row, not even a zero one.
+      scores[row] = square == 0 ? product * 0 : product / std::sqrt(square);
+    });
+    return scores;
+  }
+}
 
 // One thread's means of scoring rows.
 class Scorer {
@@ -16,7 +63,7 @@ class Scorer {
   virtual void start_tile(int64_t /*queries*/) {}
 
   // A row's bits must depend on nothing but the row and the query.
-  virtual void score(Metric metric, const float* query, Rows rows, float* scores) = 0;
+  virtual void score(Target target, Rows rows, float* scores) = 0;
 };
 
 // The rows being searched, without the centroids of their lists.
@@ -34,20 +81,28 @@ inline double cycles_per_score(int64_t dim) {
 }
 
 struct VectorSearch {
-  VectorSearch(const Search& args, const Vectors& vectors, int64_t dim, int64_t query_stride)
+  VectorSearch(const Search& args, int64_t dim, int64_t query_stride)
       : queries(static_cast<const float*>(args.queries)),
         query_stride(query_stride),
         dim(dim),
         metric(args.metric),
         centroids(args.lists.centroids),
-        vectors(vectors) {}
+        origin(metric == Metric::kCosine && centroids == nullptr ? dim : 0) {}
+
+  const float* query(int64_t index) const { return queries + index * query_stride; }
+
+  // Null if rows have none, except for the cosine.
+  const float* centroid(int64_t list) const {
+    if (centroids != nullptr) return centroids + list * dim;
+    return origin.empty() ? nullptr : origin.data();
+  }
 
   const float* queries;
   int64_t query_stride;
   int64_t dim;
   Metric metric;
   const float* centroids;  // (lists, dim), or null
-  const Vectors& vectors;
+  std::vector<float> origin;
 };
 
 // One query as the rows of one list see it.
@@ -56,7 +111,9 @@ class ListQuery {
   ListQuery(const VectorSearch& search, Scorer& scorer)
       : search_(search), scorer_(scorer), vector_(search.dim) {}
 
-  void set(const Scan& scan, uint32_t query);
+  // `query` counts from `first_query`, as Leaders does.
+  void set(int64_t list, int64_t first_query, uint32_t query);
+  void set(const Scan& scan, uint32_t query) { set(scan.list, scan.first_query, query); }
 
   // For l2, less the centroid. Zero to the end of the last vector.
   const float* vector() const { return vector_.data(); }
@@ -90,6 +147,7 @@ class ListQuery {
   const VectorSearch& search_;
   Scorer& scorer_;
   Buffer<float> vector_;
+  const float* centroid_ = nullptr;
   uint32_t query_ = 0;
   float base_ = 0;  // for ip, the product with the centroid
 };
@@ -104,13 +162,15 @@ float weighted_magnitude(const float* a, const float* b, int64_t dim);
 
 class ExactMethod final : public Method {
  public:
-  explicit ExactMethod(const VectorSearch& search) : search_(search) {}
+  ExactMethod(const VectorSearch& search, const Vectors& vectors)
+      : search_(search), vectors_(vectors) {}
   const char* name() const override { return "exact"; }
   Cycles cycles() const override;
   std::unique_ptr<Scanner> scanner() const override;
 
  private:
   const VectorSearch& search_;
+  const Vectors& vectors_;
 };
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -2,6 +2,7 @@
 // call body(row_at), where row_at(row) is something that load_floats takes.
 #pragma once
 
+#include "kernels/cpu/search/plain_scorer.h"
 #include "kernels/cpu/search/product.h"
 
 namespace torchpq::TORCHPQ_SET {
@@ -77,26 +78,6 @@ class PlainRounder final : public Rounder {
 };
 
 template <class Stored>
-class PlainScorer final : public Scorer {
- public:
-  PlainScorer(const Stored& stored, int64_t dim) : stored_(stored), dim_(dim) {}
-
-  void score(Metric metric, const float* query, Rows rows, float* scores) override {
-    with_metric(metric, [&](auto known_metric) {
-      with_rows(stored_, [&, dim = dim_](const auto& row_at) {
-        for (const uint32_t row : rows) {
-          *scores++ = score_of<known_metric()>(query, row_at(row), dim);
-        }
-      });
-    });
-  }
-
- private:
-  const Stored& stored_;
-  int64_t dim_;
-};
-
-template <class Stored>
 class PlainVectors final : public RoundableVectors {
  public:
   PlainVectors(const Stored& stored, int64_t dim) : stored_(stored), dim_(dim) {}
@@ -128,8 +109,8 @@ template <class Stored>
 void search_plainly(const CpuContext& context, const Search& args, const Stored& stored,
                     int64_t dim, int64_t query_stride) {
   PlainVectors<Stored> vectors(stored, dim);
-  const VectorSearch search(args, vectors, dim, query_stride);
-  ExactMethod exact(search);
+  const VectorSearch search(args, dim, query_stride);
+  ExactMethod exact(search, vectors);
   ProductMethod product(search, vectors);
   drive(context, args, std::array<Method*, 2>{&exact, &product});
 }

@@ -200,8 +200,7 @@ class ProductScanner final : public Scanner {
       for_each_group(scan, [&](auto group, auto next_group) {
         for (const uint32_t next : next_group) {
           leaders.prefetch_bar(next);
-          prefetch(search_.queries + (scan.first_query + next) * search_.query_stride,
-                   std::min<int64_t>(4 * search_.dim, 512));
+          prefetch(search_.query(scan.first_query + next), std::min<int64_t>(4 * search_.dim, 512));
         }
         if (wide_) {
           wide_->run(scan, rows, group, leaders);
@@ -238,7 +237,7 @@ class ProductScanner final : public Scanner {
 }  // namespace
 
 Cycles ProductMethod::cycles() const {
-  if (search_.dim > kMaxBoundedDim) return kNever;
+  if (search_.dim > kMaxBoundedDim || search_.metric == Metric::kCosine) return kNever;
   Cycles cycles = vectors_.rounding_cycles();
   cycles.per_query = 300 + static_cast<double>(search_.dim);
   cycles.per_pair = 0.3 + cycles_per_product(search_.dim, kNarrowest);

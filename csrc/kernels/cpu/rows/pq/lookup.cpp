@@ -63,13 +63,13 @@ int64_t team_size(const Codebook& book) {
 // A scan's queries are one team. The first that needs a tile transposes it for the others.
 class LookupScanner final : public Scanner {
  public:
-  LookupScanner(const VectorSearch& search, const PqCodes& stored, int64_t rows,
-                std::shared_ptr<const TableSource> source)
+  LookupScanner(const VectorSearch& search, const Vectors& vectors, const PqCodes& stored,
+                int64_t rows, std::shared_ptr<const TableSource> source)
       : search_(search),
         book_(stored.codebook),
         format_(stored.format),
         source_(std::move(source)),
-        scorer_(search.vectors.scorer()),
+        scorer_(vectors.scorer()),
         tile_rows_(tile_rows_for(format_.bytes())),
         block_columns_(round_up(format_.bytes(), kPartBytes)),
         blocks_(stored.codes, rows, format_.bytes()),
@@ -221,9 +221,10 @@ class LookupScanner final : public Scanner {
 
 }  // namespace
 
-LookupMethod::LookupMethod(const VectorSearch& search, const PqCodes& stored, int64_t rows,
-                           int64_t lists_per_table)
+LookupMethod::LookupMethod(const VectorSearch& search, const Vectors& vectors,
+                           const PqCodes& stored, int64_t rows, int64_t lists_per_table)
     : search_(search),
+      vectors_(vectors),
       stored_(stored),
       rows_(rows),
       lists_per_table_(lists_per_table),
@@ -233,6 +234,7 @@ Cycles LookupMethod::cycles() const {
   constexpr int64_t kMaxTableEntries = 1 << 20;
   const Codebook& book = stored_.codebook;
   if (book.dim() > kMaxBoundedDim || book.m * book.ksub > kMaxTableEntries) return kNever;
+  if (search_.metric == Metric::kCosine) return kNever;
   const auto m = static_cast<double>(book.m);
   const int bits = stored_.format.bits;
   const auto vectors = static_cast<double>(ceil_div(book.ksub, kLanes));
@@ -252,7 +254,7 @@ Cycles LookupMethod::cycles() const {
 }
 
 std::unique_ptr<Scanner> LookupMethod::scanner() const {
-  return std::make_unique<LookupScanner>(search_, stored_, rows_, source_.get());
+  return std::make_unique<LookupScanner>(search_, vectors_, stored_, rows_, source_.get());
 }
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -12,8 +12,8 @@ struct TableSource;
 class LookupMethod final : public Method {
  public:
   // `lists_per_table`: how many lists a thread is likely to scan with a table that it has built.
-  LookupMethod(const VectorSearch& search, const PqCodes& stored, int64_t rows,
-               int64_t lists_per_table);
+  LookupMethod(const VectorSearch& search, const Vectors& vectors, const PqCodes& stored,
+               int64_t rows, int64_t lists_per_table);
 
   const char* name() const override { return "lookup"; }
   Cycles cycles() const override;
@@ -23,6 +23,7 @@ class LookupMethod final : public Method {
   void prepare(const CpuContext& context) override { source_.prepare(context); }
 
   const VectorSearch& search_;
+  const Vectors& vectors_;
   const PqCodes& stored_;
   int64_t rows_;
   int64_t lists_per_table_;
