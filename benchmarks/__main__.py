@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 import torchpq
-from benchmarks import measure, yardstick
+from benchmarks import data, measure, text, yardstick
 from benchmarks.rows import ROWS
 from benchmarks.studies import STUDIES, print_study
 
@@ -34,7 +34,12 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--compile", action="store_true", help="also time torch.compile peers")
     parser.add_argument("--profile", action="store_true", help="print each kernel's time")
     parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"))
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--model", default=text.MODEL, help="name or folder; embeds text1m")
+    source.add_argument("--text", type=Path, help="text1m itself: a torch.save of (base, queries)")
     options = parser.parse_args(argv)
+    if options.text and not options.text.is_file():
+        parser.error(f"--text: there is no file {options.text}")
     options.device = "cuda" if torch.cuda.is_available() else "cpu"
     chosen = [] if options.names else [n for n, row in ROWS.items() if row.device == options.device]
     for name in options.names:
@@ -52,6 +57,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 @torch.no_grad()
 def main(argv: list[str] | None = None) -> int:
     options = parse_arguments(argv)
+    data.text_source = options.text or options.model
     devices = sorted(set(options.names.values()))
     machine = {
         "gpu": torch.cuda.get_device_name() if "cuda" in devices else None,

@@ -61,7 +61,7 @@ def search(device: str, name: str, layout: Layout, count: int, k: int, batch: in
     scanned = count * rows * (layout.nprobe / layout.nlist if layout.nlist else 1)
     trial = Trial(
         lambda: [index(part, k) for part in batches],
-        {"flops": 2 * scanned * dim, "bytes": min(scanned, rows) * layout.m * layout.bits / 8},
+        {"flops": 2 * scanned * dim, "bytes": min(scanned, rows) * layout.code_bytes(dim)},
         recall=baselines.recall(found, truth),
     )
 
