@@ -26,9 +26,12 @@ def declare(name: str, *outputs: str, **inputs: str) -> Callable[[Twin], Twin]:
 
     # The dispatcher passes arguments by position and leaves out trailing defaults.
     def fake_kernel(*args: Any) -> Tensor | tuple[Tensor, ...]:
-        given = dict(zip(names, args, strict=False))
-        arguments = given | defaults | given
+        arguments = dict(zip(names, args, strict=False))
+        arguments |= {key: value for key, value in defaults.items() if key not in arguments}
         call = FakeCall(name, arguments)
+        if "rotation" in layouts and arguments["rotation"] is None:  # what it would change stays
+            after, before = layouts["rotation"].sizes
+            call.aliases[before] = after
         for key, layout in layouts.items():
             if arguments.get(key) is not None:
                 call.take(key, arguments[key], layout)

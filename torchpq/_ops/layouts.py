@@ -16,6 +16,7 @@ _FLOATS = torch.float32, torch.float16, torch.bfloat16
 _DTYPES = {
     "float": _FLOATS,
     "real": (*_FLOATS, torch.float64),
+    "fine": (torch.float16, torch.uint8),
     "integer": (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
 }
 _DERIVED: dict[str, Callable[[dict[str, Any]], Any]] = {
@@ -25,9 +26,9 @@ _DERIVED: dict[str, Callable[[dict[str, Any]], Any]] = {
     SCALAR_BYTES: lambda sizes: (sizes["D"] * sizes["bits"] + 7) // 8,
     "ceil(W / 8)": lambda sizes: (sizes["W"] + 7) // 8,
 }
-_NOT_EMPTY = "B", "C", "D", "M", "dsub"
+_NOT_EMPTY = "B", "C", "D", "M", "Q", "dsub"
 _RANGES = {
-    **dict.fromkeys(("k", "nprobe", "count"), (0, None)),
+    **dict.fromkeys(("k", "nprobe", "count", "refine"), (0, None)),
     **dict.fromkeys(("m", "dim"), (1, 2**31 - 1)),
     "bits": (1, 16),
 }
@@ -46,6 +47,7 @@ class FakeCall:
 
     def __init__(self, op: str, arguments: dict[str, Any]) -> None:
         self.op, self.sizes = op, dict(arguments)
+        self.aliases: dict[str, str] = {}
         self.first_name, self.first = next(iter(arguments.items()))
         for name, symbol in (("m", "M"), ("dim", "D")):
             if name in arguments:
@@ -57,7 +59,9 @@ class FakeCall:
                     holds, name, f"{lowest} to {highest}" if highest else "at least 0", value
                 )
         metric = arguments.get("metric", "l2")
-        self.check(metric in ("l2", "ip"), "metric", '"l2" or "ip"', f'"{metric}"')
+        is_of_index = "vectors" in arguments
+        is_known = metric in ("l2", "ip") or (is_of_index and metric == "cosine")
+        self.check(is_known, "metric", '"l2" or "ip"', f'"{metric}"')
 
     def check(self, holds: Any, name: str, wanted: str, got: Any) -> None:
         def message() -> str:
@@ -85,7 +89,8 @@ class FakeCall:
             self.check(len(leading) == spare, name, wanted, x)
             for known, size in zip(leading, x.shape, strict=False):
                 self.check(size == known, name, wanted, x)
-        for symbol, size in zip(layout.sizes, x.shape[spare:], strict=True):
+        for written, size in zip(layout.sizes, x.shape[spare:], strict=True):
+            symbol = self.aliases.get(written, written)
             self.sizes.setdefault(symbol, size)
             self.check(size == self._size(symbol), name, f"{layout.text} to fit the others", x)
             if symbol in _NOT_EMPTY:

@@ -93,16 +93,25 @@ def hamming_topk(
 
 # The whole search of an index, flat or inverted.
 FOUND = *TOP_K, TOP_K[1]
-INDEX = {"ids": "integer [N]", **LISTS, "mask": MASK}
-PLAIN_INDEX = INDEX | {"centroids": "float [L, D]"}
-declare("_probe_and_search", *FOUND, **PQ_ROWS, **INDEX)
-declare("_search_pq_codes", *FOUND, **PQ_ROWS, **INDEX)
-declare("_search_points", *FOUND, points="float [N, D]", queries="float [..., D]", **PLAIN_INDEX)
-declare(
-    "_search_scalar_codes",
-    *FOUND,
-    queries="float [..., D]",
-    codes=f"uint8 [N, {SCALAR_BYTES}]",
-    scales="float [N]",
-    **PLAIN_INDEX,
+FINE = {"vectors": "fine [N, Q]", "vector_scales": "float [N]", "vector_center": "float [Q]"}
+declare("_probe_and_search", *FOUND, **PQ_ROWS, ids="integer [N]", **LISTS, mask=MASK)
+declare("_refine", *TOP_K, queries="float [..., Q]", rows="integer [..., R]", **FINE)
+
+
+def _declare_index_search(name: str, width: str, sizing: dict[str, str], **rest: str) -> None:
+    """``sizing`` are the tensors that fix the ``width`` of the rows."""
+    placing = {"rotation": f"float [{width}, Q]", "queries": "float [..., Q]"}
+    lists = LISTS | {"centroids": f"float [L, {width}]"}
+    declare(
+        name, *FOUND, **sizing, **placing, **rest, ids="integer [N]", **lists, mask=MASK, **FINE
+    )
+
+
+_declare_index_search(
+    "_search_pq_codes", "M * dsub", {"codebook": CODEBOOK}, codes=PQ_ROWS["codes"]
 )
+_declare_index_search("_search_points", "D", {"points": "float [N, D]"})
+_declare_index_search(
+    "_search_scalar_codes", "D", {}, codes=f"uint8 [N, {SCALAR_BYTES}]", scales="float [N]"
+)
+_declare_index_search("_search_bits", "D", {"codes": "uint8 [N, B]"}, hashed="uint8 [..., B]")
