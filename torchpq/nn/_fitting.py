@@ -10,11 +10,10 @@ from torchpq._arguments import Array, as_array, check_width, checked_weights
 from torchpq._inputs import chunks, finite_floats
 from torchpq._kmeans import Lloyd, looked_up, seeded
 from torchpq._progress import tracked
-from torchpq.nn._geometry import rotated, unit
+from torchpq.nn._geometry import rotated
 
 # More rows than this for each centroid cost time and gain next to nothing.
 ROWS_PER_CENTROID = 256
-COARSE_ITERATIONS = 20
 CODEBOOK_ITERATIONS = 25
 ROTATION_ITERATIONS = 12
 
@@ -75,30 +74,6 @@ def read_sample(x: Array, chosen: Tensor, device: torch.device, progress: bool |
             chunk = chunk.index_select(0, (chosen[first:last] - start).to(device))
         parts.append(chunk.float())
     return torch.cat(parts)
-
-
-def learn_centroids(
-    x: Tensor, count: int, metric: str, rng: np.random.Generator, progress: bool | None
-) -> Tensor:
-    lloyd = Lloyd(x, 1, rng)
-    centroids = lloyd.uniform_start(count)
-    if metric == "l2":
-        return lloyd.improve(centroids, COARSE_ITERATIONS, "centroids", progress)[0]
-
-    # Among centroids of one length, the nearest is the one with the largest inner product, so a
-    # vector is filed where a query like it will probe.
-    length = torch.ops.torchpq.l2norm(x).mean()
-    for _ in tracked(range(COARSE_ITERATIONS), "centroids", progress):
-        centroids = lloyd.improve(_directions(centroids) * length, 1)
-    # The length that leaves small residuals for the longer vectors, which win most searches.
-    directions = _directions(centroids[0])
-    reach = torch.ops.torchpq.knn(subset(x, 4096, rng), directions, 1, "ip")[0].flatten()
-    return directions * reach.sort().values[len(reach) * 9 // 10]
-
-
-def _directions(x: Tensor) -> Tensor:
-    """Unit rows. A zero row gets some direction: at the origin it would draw from every list."""
-    return unit(torch.where(x.any(-1, keepdim=True), x, 1.0))
 
 
 def learn_codebook(

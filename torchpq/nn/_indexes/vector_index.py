@@ -22,6 +22,7 @@ from torchpq._arguments import (
 from torchpq._inputs import finite_floats, first_bad_row
 from torchpq._kmeans import seeded
 from torchpq.nn import _fitting
+from torchpq.nn._centroids import learn_centroids
 from torchpq.nn._geometry import rotated, unit, unrotated
 from torchpq.nn._indexes.gradients import through_vectors
 from torchpq.nn._indexes.index import Index
@@ -189,7 +190,8 @@ class VectorIndex(Index):
         residuals, centroids = _fitting.subset(sample, _fitting.codebook_rows(codewords), rng), None
         if nlist:
             coarse = _fitting.subset(sample, _fitting.ROWS_PER_CENTROID * nlist, rng)
-            centroids = _fitting.learn_centroids(coarse, nlist, self._metric, rng, progress)
+            like = self._parameters.get("codebook")
+            centroids = learn_centroids(coarse, nlist, self._metric, like, rng, progress)
             residuals = _residuals(residuals, centroids, _nearest(residuals, centroids))
         learned = self._learn(residuals, rng, progress)
         if centroids is not None:
