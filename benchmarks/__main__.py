@@ -1,12 +1,20 @@
 """Times named workloads, each after checking its result.
 
-Rows: S search, H Hamming, E encode, D decode, B build, N l2norm and A argmax on CUDA; C on the CPU.
-A prefix selects its family (S, C5). With no names, all rows of the default device run.
+Rows: S search, T search at a high recall, H Hamming, E encode, D decode, B build, N l2norm and
+A argmax on CUDA; C on the CPU. A prefix selects its family (S, C5). With no names, all rows of the
+default device run. T1 to T5 run cuVS beside them wherever it can be imported.
 
-Studies, on the GPU if there is one: sweep (one size at a time), stress (awkward data), scale (100
-million vectors), curves (what benchmarks.plots draws) and tuning (recall by setting).
+Studies, on the GPU if there is one:
+  sweep, scalars    one size at a time, for PQ and for scalar codes
+  stress, scale     awkward data; 100 million vectors
+  curves, frontier  what benchmarks.plots draws: sift1m beside Faiss; text1m beside cuVS or HNSW
+  tuning            recall by setting
+  choices           what build_index chooses, beside the best of a sweep
 
-The exit status is 1 if a row gives a wrong result, or misses its required time or recall.
+The T rows, C8, C9, frontier and choices need text1m, which transformers makes on first use.
+
+The exit status is 1 if anything fails, or if a row misses its required time or recall, or exceeds
+a LIMIT on bytes a vector or build time.
 """
 
 import argparse
@@ -14,13 +22,12 @@ import json
 import platform
 import re
 import sys
-import traceback
 from pathlib import Path
 
 import torch
 
 import torchpq
-from benchmarks import data, measure, text, yardstick
+from benchmarks import data, failures, measure, text, yardstick
 from benchmarks.rows import ROWS
 from benchmarks.studies import STUDIES, print_study
 
@@ -30,7 +37,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         "python -m benchmarks", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--no-peers", dest="peers", action="store_false", help="skip live peers")
+    parser.add_argument(
+        "--no-peers", dest="peers", action="store_false", help="rows skip live peers"
+    )
     parser.add_argument("--compile", action="store_true", help="also time torch.compile peers")
     parser.add_argument("--profile", action="store_true", help="print each kernel's time")
     parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"))
@@ -75,19 +84,18 @@ def main(argv: list[str] | None = None) -> int:
         print(yardstick.HEADER)
 
     results = {}
+    failures.TRACEBACKS.clear()
     options.json.parent.mkdir(parents=True, exist_ok=True)
     for name in options.names:
         torch.manual_seed(0)
-        try:
+        with failures.reported(name):
             if name in ROWS:
                 results[name] = yardstick.run_row(ROWS[name], options)
                 yardstick.print_row(name, results[name])
             else:
                 for part, results[part] in STUDIES[name](options.device):
                     print_study(part, results[part])
-        except Exception as error:
-            results[name] = {"error": traceback.format_exc()}
-            print(f"{name:5} FAILED {type(error).__name__}: {' '.join(str(error).split())[:300]}")
+        results |= {name: {"error": error} for name, error in failures.TRACEBACKS.items()}
         report = {"machine": machine, "ceilings": ceilings, "results": results}
         options.json.write_text(json.dumps(report, indent=1))
     failed = [
@@ -96,7 +104,7 @@ def main(argv: list[str] | None = None) -> int:
         if "error" in result or (name in ROWS and result["verdict"] in yardstick.MISSES)
     ]
     if failed:
-        print(f"Failed or missed a required figure: {' '.join(failed)}")
+        print(f"Failed or missed a required figure: {', '.join(failed)}")
     return int(bool(failed))
 
 

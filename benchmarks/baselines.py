@@ -22,9 +22,13 @@ def exact_neighbours(queries: Tensor, points: Tensor, k: int, metric: str) -> Te
     return torch.cat(rows, 1).gather(1, torch.cat(scores, 1).topk(k).indices)
 
 
+def recalls(found: Tensor, truth: Tensor) -> Tensor:
+    """The share of its true neighbours that was found, for each query that `truth` covers."""
+    return (found[: len(truth), :, None] == truth[:, None]).any(1).double().mean(1)
+
+
 def recall(found: Tensor, truth: Tensor) -> float:
-    """The share of the true neighbours that were found, over the queries that `truth` covers."""
-    return (found[: len(truth), :, None] == truth[:, None]).any(1).float().mean().item()
+    return recalls(found, truth).mean().item()
 
 
 class DenseSearch:

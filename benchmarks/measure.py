@@ -2,10 +2,12 @@
 
 import re
 import statistics
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch.autograd import DeviceType
@@ -22,12 +24,17 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize()
 
 
-def time_once(call: Call, device: str) -> float:
+def timed(call: Call, device: str) -> tuple[Any, float]:
+    """What one synchronised call returns, and its seconds."""
     synchronize(device)
     start = time.perf_counter()
-    call()
+    result = call()
     synchronize(device)
-    return time.perf_counter() - start
+    return result, time.perf_counter() - start
+
+
+def time_once(call: Call, device: str) -> float:
+    return timed(call, device)[1]
 
 
 def wall_time(call: Call, device: str) -> float:
@@ -39,6 +46,20 @@ def wall_time(call: Call, device: str) -> float:
     while len(times) < 3 or sum(times) < BUDGET_SECONDS[device]:
         times.append(time_once(call, device))
     return statistics.median(times)
+
+
+def one_thread_time(call: Call, device: str) -> float:
+    def use_threads(count: int) -> None:
+        torch.set_num_threads(count)
+        if faiss := sys.modules.get("faiss"):
+            faiss.omp_set_num_threads(count)
+
+    threads = torch.get_num_threads()
+    use_threads(1)
+    try:
+        return wall_time(call, device)
+    finally:
+        use_threads(threads)
 
 
 def graph_time(call: Call, device: str = "cuda") -> float:

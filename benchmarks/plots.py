@@ -1,4 +1,7 @@
-"""Draws the results of `python -m benchmarks curves`: python -m benchmarks.plots RESULTS IMAGE."""
+"""Draws the results of the study `frontier`, or else of `curves`.
+
+python -m benchmarks.plots RESULTS IMAGE
+"""
 
 import json
 import sys
@@ -9,9 +12,38 @@ from matplotlib.figure import Figure
 from benchmarks.rows import FAISS, ROWS
 
 COLOURS = {"torchpq": "tab:red", FAISS: "tab:gray"}
+TICKS = 0.8, 0.9, 0.95, 0.98, 0.99, 0.995
 
 
-def draw(report: dict) -> Figure:
+def hardware(machine: dict, threads: int) -> str:
+    return machine["gpu"] or f"{machine['cpu']}, {threads} thread{'s' * (threads > 1)}"
+
+
+def draw_frontier(report: dict, curves: list[dict]) -> Figure:
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    axes = figure.subplots()
+    for curve in curves:
+        points = list(curve["points"].values())
+        first = points[0]
+        axes.plot(
+            [point["recall"] for point in points],
+            [point["queries"] / point["ms"] * 1e3 for point in points],
+            "o-" if curve["ours"] else "x--",
+            markersize=4,
+            label=f"{'torchpq ' * curve['ours']}{first['index']}\n"
+            f"{first['bytes_per_vector']:,.0f} bytes, built in {first['build_seconds']:.2f} s",
+        )
+    axes.set(xscale="logit", yscale="log", xlabel="recall@10", ylabel="queries per second")
+    axes.set_xticks(TICKS, map(str, TICKS))
+    axes.set_xticks([], minor=True)
+    axes.grid(alpha=0.3, which="both")
+    figure.legend(loc="outside right center", fontsize=8, frameon=False)
+    work = f"{curves[0]['rows']:,} text embeddings, {first['queries']:,} queries a call"
+    figure.suptitle(f"{work}, on {hardware(report['machine'], 1)}", fontsize=11)
+    return figure
+
+
+def draw_curves(report: dict) -> Figure:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     by_recall, by_batch = figure.subplots(1, 2)
     machine, results = report["machine"], report["results"]
@@ -34,9 +66,17 @@ def draw(report: dict) -> Figure:
     for axes in figure.axes:
         axes.grid(alpha=0.3)
         axes.legend()
-    hardware = machine["gpu"] or f"{machine['cpu']}, {machine['threads']} threads"
-    figure.suptitle(f"One million SIFT descriptors, IVF1024,PQ32, on {hardware}", fontsize=11)
+    where = hardware(machine, machine["threads"])
+    figure.suptitle(f"One million SIFT descriptors, IVF1024,PQ32, on {where}", fontsize=11)
     return figure
+
+
+def draw(report: dict) -> Figure:
+    results = report["results"].items()
+    curves = [
+        curve for name, curve in results if name.startswith("frontier") and curve.get("points")
+    ]
+    return draw_frontier(report, curves) if curves else draw_curves(report)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 Recorded figures and times to reach are for an H100 80GB HBM3 under torch 2.11. "Faiss" there is
 1.15.0's own GPU kernels built for sm_90, at the fastest of its table options: its GPU wheels need
 CUDA 12, so it cannot run beside this build. In B1 and B2 it had its training rows on the host and
-a CPU part built without SIMD, which flatters torchpq.
+a CPU part built without SIMD, which flatters torchpq. CAGRA and IVF-SQ are cuVS 26.10's.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,19 @@ from dataclasses import dataclass, field
 
 from torch import bfloat16, float16, float32
 
+from benchmarks.contenders import Load
 from benchmarks.data import FLAT, IVF, Layout
-from benchmarks.trials import Trial, build, decode, encode, hamming, kmeans, reduce_rows, search
+from benchmarks.trials import (
+    Trial,
+    build,
+    decode,
+    encode,
+    hamming,
+    kmeans,
+    reduce_rows,
+    search,
+    search_at_recall,
+)
 
 
 @dataclass(frozen=True)
@@ -39,10 +50,17 @@ class Row:
     recorded_ms: dict[str, float] = field(default_factory=dict)
     recorded_recall: float | None = None
     device: str = "cuda"
+    limits: dict[str, float] = field(default_factory=dict)  # on the trial's costs
 
 
 def gpu(trial, arguments, required, goal, recorded, recall=None) -> Row:
     return Row(trial, arguments, Target(required), Target(goal), recorded, recall)
+
+
+def at_recall(corpus, layout, recall, count, required, goal, recorded) -> Row:
+    arguments = corpus, layout, recall, Load(count)
+    limits = {"bytes_per_vector": 512, "build_seconds": 1}
+    return Row(search_at_recall, arguments, Target(required), Target(goal), recorded, limits=limits)
 
 
 def at_bandwidth(op, shape, torch_ms) -> Row:
@@ -59,6 +77,8 @@ M, MI = 1_000_000, 2**20
 CODEC_1, CODEC_2 = (M, 128, 32, float32), (M, 768, 96, float32)
 KV_CACHE = (32_768, 4096, 1024, float16)
 FAISS, TORCH, COMPILED = "Faiss", "torch", "torch.compile"
+CAGRA, CUVS_SQ = "CAGRA", "cuVS IVF-SQ"
+TEXT, TEXT_HIGHER, TEXT_ON_CPU = (Layout(n, codes="SQ", metric="cosine") for n in (2048, 1024, 512))
 
 # fmt: off
 ROWS = {
@@ -71,6 +91,12 @@ ROWS = {
               {FAISS: 94.3}, 0.635),
     "S7": gpu(search, ("sift1m", FLAT, 1024, 10), 1.35, 0.68, {TORCH: 8.2, FAISS: 16.5}, 0.817),
     "S8": gpu(search, ("sift1m", FLAT, 1, 10), 0.08, 0.04, {TORCH: 0.203, FAISS: 0.444}),
+    "T1": at_recall("text1m", TEXT, 0.955, 10_000, 2.5, 1.25, {CAGRA: 7.42}),
+    "T2": at_recall("text1m", TEXT_HIGHER, 0.985, 10_000, 5.0, 2.5, {CAGRA: 15.1}),
+    "T3": at_recall("text1m", TEXT, 0.955, 64, 0.25, 0.15, {CAGRA: 0.33}),
+    "T4": at_recall("text1m", TEXT, 0.955, 1, 0.09, 0.05, {CUVS_SQ: 0.19}),
+    "T5": at_recall("sift1m", Layout(1024, codes="Flat"), 0.99, 10_000, 1.3, 0.75, {CAGRA: 2.98}),
+    "T6": gpu(search, ("text1m", Layout(1024, 96, refine=4), 1, 10), 0.09, 0.06, {}),
     "H1": gpu(hamming, (M, 256, 1024, 100), 1.0, 0.4, {TORCH: 8.35, FAISS: 28.2}),
     "H2": gpu(hamming, (M, 1024, 1024, 100), 1.6, 0.6, {TORCH: 9.87, FAISS: 120}),
     "H3": gpu(hamming, (M, 256, 1, 100), 0.08, 0.04, {TORCH: 0.288, FAISS: 25.2}),
@@ -109,4 +135,8 @@ ROWS |= {
     f"C7{name}": cpu(reduce_rows, row.arguments, 1 if name[0] == "N" else 2, Target(share=0.95))
     for name, row in ROWS.items()
     if row.trial is reduce_rows
+}
+ROWS |= {
+    name: cpu(search_at_recall, ("text100k", TEXT_ON_CPU, 0.955, Load(2000, batch, True)), *ratios)
+    for name, batch, ratios in (("C8", 0, (4, 8)), ("C9", 1, (0.8, 1.5)))
 }

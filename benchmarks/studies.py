@@ -1,24 +1,29 @@
 """Looks for cliffs: sizes or kinds of data that cost far more than their neighbours."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import torchpq
-from benchmarks import baselines, corpora, data, measure
+from benchmarks import baselines, corpora, data, failures, measure
 from benchmarks.data import FLAT, IVF, Corpus, Index, Layout
+from benchmarks.high_recall import choices, frontier
 from benchmarks.trials import check_search
 
 Result = dict[str, Any]
 CLIFF = 2  # The most that a neighbour may cost more for each query, scanned row and dimension.
+BATCHES = [2**power for power in range(17)]
+KS = 1, 3, 10, 30, 100, 200, 500, 1000, 2000, 5000, 10_000
+SCALAR_WIDTHS = 64, 96, 100, 128, 192, 256, 384, 512, 768, 1000, 1536, 2048, 3072
+Axes = Iterator[tuple[str, dict[Any, Result]]]
 
 
-def synthetic(device: str, dim: int = 128, queries: int = 2048) -> Corpus:
-    rows = 1_000_000 if device == "cuda" else 100_000
+def synthetic(device: str, dim: int = 128, queries: int = 2048, share: float = 1) -> Corpus:
+    rows = int(share * (1_000_000 if device == "cuda" else 100_000))
     return Corpus(*data.embeddings(rows, dim, device, queries))
 
 
@@ -32,7 +37,7 @@ def rows_scanned(index: Index, queries: Tensor) -> int:
 
 def time_search(index: Index, queries: Tensor, k: int = 10, against_torch: bool = True) -> Result:
     device = queries.device.type
-    check_search(index, queries, k, "l2")
+    check_search(index, queries, k)
     seconds = measure.wall_time(lambda: index(queries, k), device)
     result = {"ms": seconds * 1e3, "cost": seconds / rows_scanned(index, queries) / index.dim}
     if against_torch:
@@ -46,15 +51,25 @@ def time_search(index: Index, queries: Tensor, k: int = 10, against_torch: bool 
     return result
 
 
-def axes(device: str) -> Iterator[tuple[str, dict[Any, Result]]]:
+def along(axis: str, sizes: Iterable[Any], point: Callable[[Any], Result]) -> Axes:
+    points = {}
+    for size in sizes:
+        with failures.reported(f"{axis} {size}"):
+            points[size] = point(size)
+    yield axis, points
+
+
+def batch_and_k(name: str, index: Index, queries: Tensor) -> Axes:
+    yield from along(f"{name} batch", BATCHES, lambda count: time_search(index, queries[:count]))
+    yield from along(f"{name} k", KS, lambda k: time_search(index, queries[:2048], k))
+
+
+def pq_axes(device: str) -> Axes:
     plain = synthetic(device, queries=65_536)
     queries = plain.queries[:2048]
     ivf, flat = IVF.build(plain), FLAT.build(plain)
     for name, index in (("ivf", ivf), ("flat", flat)):
-        batches = [2**power for power in range(17)]
-        yield f"{name} batch", {q: time_search(index, plain.queries[:q]) for q in batches}
-        ks = [1, 3, 10, 30, 100, 200, 500, 1000, 2000, 5000, 10_000]
-        yield f"{name} k", {k: time_search(index, queries, k) for k in ks}
+        yield from batch_and_k(name, index, plain.queries)
 
     probing = {}
     for ivf.nprobe in (2**power for power in range(11)):
@@ -85,9 +100,39 @@ def axes(device: str) -> Iterator[tuple[str, dict[Any, Result]]]:
     yield "ivf skew", skews
 
 
-def sweep(device: str) -> Iterator[tuple[str, Result]]:
-    """One size at a time around 2,048 queries, k=10, 128 wide, dsub=4, 8 bits and nprobe=32."""
-    for axis, points in axes(device):
+def scalar_axes(device: str) -> Axes:
+    plain = synthetic(device, queries=BATCHES[-1])
+    nlist = data.lists_for(plain, 1)
+    layouts = [Layout(lists, bits=bits, codes="SQ") for lists in (nlist, 0) for bits in (8, 4)]
+    for layout in layouts:
+        yield from batch_and_k(str(layout), layout.build(plain), plain.queries)
+
+    def built(layout: Layout) -> Result:
+        return time_search(layout.build(plain), plain.queries[:2048])
+
+    for layout in [*layouts, replace(IVF, nlist=nlist)]:
+        yield from along(
+            f"{layout} metric",
+            ("l2", "ip", "cosine"),
+            lambda metric, layout=layout: built(replace(layout, metric=metric)),
+        )
+
+    # A quarter of the rows, so that the widest fit in memory. One query takes another kernel.
+    counts = 2048, 1
+    widths: dict[tuple[Layout, int], dict[int, Result]] = {k: {} for k in product(layouts, counts)}
+    for dim in SCALAR_WIDTHS:
+        corpus = synthetic(device, dim, share=0.25)
+        for layout in layouts:
+            with failures.reported(f"{layout} width {dim}"):
+                index = layout.build(corpus)
+                for count in counts:
+                    widths[layout, count][dim] = time_search(index, corpus.queries[:count])
+    for (layout, count), points in widths.items():
+        yield f"{layout} width, batch {count}", points
+
+
+def cliffs(axes: Axes) -> Iterator[tuple[str, Result]]:
+    for axis, points in axes:
         violations = [
             f"{size} loses to torch ({point['torch_ms']:.3g} ms)"
             for size, point in points.items()
@@ -98,6 +143,16 @@ def sweep(device: str) -> Iterator[tuple[str, Result]]:
             if (ratio := points[dear]["cost"] / points[cheap]["cost"]) > CLIFF:
                 violations.append(f"{dear} costs {ratio:.2f}x {cheap}")
         yield axis, {"points": points, "violations": violations}
+
+
+def sweep(device: str) -> Iterator[tuple[str, Result]]:
+    """One size at a time around 2,048 queries, k=10, 128 wide, dsub=4, 8 bits and nprobe=32."""
+    return cliffs(pq_axes(device))
+
+
+def scalars(device: str) -> Iterator[tuple[str, Result]]:
+    """As `sweep`, for scalar codes of 8 and 4 bits, inverted and flat, and for the metrics."""
+    return cliffs(scalar_axes(device))
 
 
 def stress(device: str) -> Iterator[tuple[str, Result]]:
@@ -205,11 +260,16 @@ def tuning(device: str) -> Iterator[tuple[str, Result]]:
         yield f"tuning {name}", {"points": points, "note": note}
 
 
-STUDIES = {study.__name__: study for study in (sweep, stress, scale, curves, tuning)}
+STUDIES = {
+    study.__name__: study
+    for study in (sweep, scalars, stress, scale, curves, frontier, tuning, choices)
+}
 
 
 def print_study(name: str, result: Result) -> None:
     times = " ".join(f"{size}:{point['ms']:.3g}" for size, point in result["points"].items())
     print(f"{name} (ms) {times}  {result.get('note', '')}")
+    for line in result.get("table", ()):
+        print(f"  {line}")
     if result.get("violations"):
         print("  VIOLATIONS: " + "; ".join(result["violations"]))

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.testing import assert_close
 
 import torchpq
-from benchmarks import baselines, data, measure
+from benchmarks import baselines, contenders, data, measure, peers
+from benchmarks.contenders import Load, Ours, Point
 from benchmarks.data import Layout
 from benchmarks.measure import Call
 
@@ -24,6 +25,10 @@ class Trial:
     peer_recall: Callable[[], float] | None = None
     clock: Callable[[Call, str], float] = measure.wall_time
     note: str = ""
+    least_recall: float = 0
+    # Peers at their fastest settings for that recall, which they time as they look for them.
+    tuned_peers: Callable[[], list[Point]] = list
+    costs: dict[str, float] = field(default_factory=dict)  # what a row may set limits to
 
 
 def compiled(function: Callable[..., object], *arguments: Tensor) -> Callable[[], Call]:
@@ -35,13 +40,16 @@ def compiled(function: Callable[..., object], *arguments: Tensor) -> Callable[[]
     return make
 
 
-def check_search(index: data.Index, queries: Tensor, k: int, metric: str) -> Tensor:
+def check_search(index: data.Index, queries: Tensor, k: int) -> Tensor:
     """The ids found. Scores must be those of their vectors, whatever batch a query is part of."""
     scores, ids = index(queries, k)
     some = torch.linspace(0, len(queries) - 1, min(len(queries), 8)).long().tolist()
     real = ids[some] >= 0
-    asked, vectors = queries[some, None].double(), index.reconstruct(ids[some]).double()
-    wanted = ((asked - vectors).square() if metric == "l2" else asked * vectors).sum(-1)
+    vectors = index.reconstruct(ids[some], **{"refined": True} if index.refine else {}).double()
+    asked = queries[some, None].double()
+    if index.metric == "cosine":
+        asked = torch.nn.functional.normalize(asked, dim=-1)
+    wanted = ((asked - vectors).square() if index.metric == "l2" else asked * vectors).sum(-1)
     # reconstruct adds centroid and residual in float32, which costs digits far from the origin.
     assert_close(scores[some].double()[real], wanted[real], rtol=1e-3, atol=1e-5)
     alone = torch.cat([index(queries[number, None], k)[0] for number in some])
@@ -49,19 +57,23 @@ def check_search(index: data.Index, queries: Tensor, k: int, metric: str) -> Ten
     return ids
 
 
+def scan_work(corpus: data.Corpus, layout: Layout, count: int, nprobe: int) -> dict[str, float]:
+    rows, dim = corpus.base.shape
+    scanned = count * rows * (nprobe / layout.nlist if layout.nlist else 1)
+    return {"flops": 2 * scanned * dim, "bytes": min(scanned, rows) * layout.code_bytes(dim)}
+
+
 def search(device: str, name: str, layout: Layout, count: int, k: int, batch: int = 0) -> Trial:
     """`count` queries through the whole module, `batch` to a call if that is given."""
     corpus = data.corpus(name, device)
     index, queries = data.index(layout, corpus), corpus.queries[:count]
     judged = corpus.queries[: max(count, corpus.judged)]
-    found = check_search(index, judged, k, corpus.metric)
-    check_search(index, queries, k, corpus.metric)
+    found = check_search(index, judged, k)
+    check_search(index, queries, k)
     truth, batches = data.truth(corpus, k), queries.split(batch or count)
-    rows, dim = corpus.base.shape
-    scanned = count * rows * (layout.nprobe / layout.nlist if layout.nlist else 1)
     trial = Trial(
         lambda: [index(part, k) for part in batches],
-        {"flops": 2 * scanned * dim, "bytes": min(scanned, rows) * layout.code_bytes(dim)},
+        scan_work(corpus, layout, count, layout.nprobe),
         recall=baselines.recall(found, truth),
     )
 
@@ -82,6 +94,30 @@ def search(device: str, name: str, layout: Layout, count: int, k: int, batch: in
     elif not layout.nlist:
         trial.peers = {"torch": dense_search}
     return trial
+
+
+def search_at_recall(device: str, name: str, layout: Layout, recall: float, load: Load) -> Trial:
+    """A search at the least nprobe that reaches `recall`, beside peers that reach it too."""
+    corpus = data.corpus(name, device)
+    ours = contenders.built(Ours, corpus, layout)
+    assert ours, f"{layout} could not be built"
+    settings = ours.tune(recall)
+    found, call = ours.recall(settings), ours.call(load, settings)
+    check_search(ours.index, load.batches(corpus)[0], contenders.K)
+    seconds = ours.warm_build_seconds
+    chosen = "".join(f" {name}={value}" for name, value in settings.items())
+    return Trial(
+        call,
+        scan_work(corpus, layout, load.count, settings.get("nprobe", 0)),
+        recall=found,
+        clock=load.clock,
+        note=f"{layout}{chosen}, {ours.bytes_per_vector:.0f} B, built in {seconds:.2f} s",
+        least_recall=recall,
+        tuned_peers=lambda: [
+            point for peer in peers.available(corpus) if (point := peer.fastest(load, recall))
+        ],
+        costs={"bytes_per_vector": ours.bytes_per_vector, "build_seconds": seconds},
+    )
 
 
 def random_bytes(device: str, *shape: int) -> Tensor:

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,12 +11,16 @@ import torchpq
 
 pytest.importorskip("cv2")
 from benchmarks import __main__ as command
-from benchmarks import data, measure, trials
+from benchmarks import contenders, data, measure, peers, studies, text, trials
+from benchmarks.contenders import Load, Ours
 from benchmarks.rows import ROWS, Row, Target
 
+SCALAR = data.Layout(32, codes="SQ", metric="cosine")
 TINY = {
     "search": (trials.search, ("tiny", data.Layout(8, 8, 4, nprobe=4), 20, 5)),
     "flat": (trials.search, ("tiny", data.Layout(0, 4), 20, 5)),
+    "tuned": (trials.search_at_recall, ("tiny", SCALAR, 0.9, Load(20))),
+    "single": (trials.search_at_recall, ("tiny", SCALAR, 0.9, Load(20, 1, one_thread=True))),
     "hamming": (trials.hamming, (500, 64, 9, 5)),
     "encode": (trials.encode, (600, 16, 4, torch.float32)),
     "decode": (trials.decode, (600, 16, 4, torch.float16)),
@@ -25,9 +30,16 @@ TINY = {
 
 
 @pytest.fixture
-def run(monkeypatch, tmp_path, device):
+def corpus(device):
+    x = torch.nn.functional.normalize(torch.randn(2400, 16, device=device))
+    return data.Corpus(*x.tensor_split([2000]), judged=50)
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path, device, corpus):
     """Runs the command on TINY rows, and returns its exit status and its results."""
-    corpus = data.Corpus(*torch.randn(2000, 16, device=device).tensor_split([1950]), judged=50)
+    if device == "cpu":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # Studies would take a GPU.
     monkeypatch.setattr(data, "corpus", lambda *_: corpus)
     monkeypatch.setattr(measure, "ceilings", lambda _: {"bytes": 1e12, "flops": 1e12})
     monkeypatch.setattr(measure, "BUDGET_SECONDS", {device: 0})
@@ -68,3 +80,164 @@ def test_a_missed_figure_fails_the_command(run, monkeypatch, change, verdict):
     monkeypatch.setitem(ROWS, "flat", replace(ROWS["flat"], **change))
     status, results = run("flat", "l2norm", "--no-peers")
     assert (status, results["flat"]["verdict"], results["l2norm"]["verdict"]) == (1, verdict, "met")
+
+
+@pytest.mark.parametrize(
+    ("layout", "kind", "size"),
+    [
+        (data.Layout(0, bits=4, codes="SQ", metric="cosine"), "SQIndex", 8 + 4),
+        (data.Layout(8, codes="Flat"), "IVFFlatIndex", 32),
+    ],
+    ids=str,
+)
+def test_a_layout_builds_its_class_and_its_bytes_are_counted(corpus, layout, kind, size):
+    index = layout.build(corpus)
+    assert (type(index).__name__, index.metric) == (kind, layout.metric or "l2")
+    assert contenders.bytes_per_vector(index) == size
+    trials.check_search(index, 3 * corpus.queries, 5)
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [
+        ({"limits": {"bytes_per_vector": 20, "build_seconds": 1e9}}, "met"),
+        ({"limits": {"bytes_per_vector": 19}}, "LIMIT"),
+        ({"limits": {"build_seconds": 0}}, "LIMIT"),
+        ({"arguments": ("tiny", replace(SCALAR, bits=4), 0.99, Load(20))}, "RECALL"),
+    ],
+)
+def test_a_row_at_a_recall_is_held_to_it_and_to_its_limits(run, monkeypatch, change, verdict):
+    monkeypatch.setitem(ROWS, "tuned", replace(ROWS["tuned"], **change))
+    status, results = run("tuned", "--no-peers")
+    assert (status, results["tuned"]["verdict"]) == (verdict != "met", verdict)
+
+
+def test_settings_are_not_chosen_on_the_judged_queries(corpus):
+    ours = Ours(corpus, SCALAR)
+    settings = ours.tune(0.9)
+    assert 0.9 < ours.recall(settings) < 0.97
+
+    # Queries at centroids need fewer probes, so settings that looked at them would change.
+    easy = ours.index.centroids[torch.arange(200) % 32]
+    for number, is_the_same in enumerate((True, False)):
+        queries = corpus.queries.clone()
+        queries.chunk(2)[number].copy_(easy)
+        other = Ours(replace(corpus, queries=queries), SCALAR)
+        assert (other.tune(0.9) == settings) == is_the_same
+
+
+def test_the_fastest_setting_is_the_least_that_reaches_the_recall(corpus, run):
+    ours = Ours(corpus, replace(SCALAR, bits=4))
+    nprobe = ours.fastest(Load(20), 0.7)["settings"]["nprobe"]
+    assert ours.recall({"nprobe": nprobe - 1}) < 0.7 <= ours.recall({"nprobe": nprobe})
+    assert ours.fastest(Load(20), 0.99) is None
+
+
+def test_rows_that_differ_in_batch_alone_share_their_index_and_recall():
+    assert len({ROWS[name].arguments[:3] for name in ("T1", "T3", "T4")}) == 1
+
+
+def test_a_peer_that_fails_is_reported_and_the_others_count(run, monkeypatch):
+    def broken(corpus):
+        raise MemoryError("no room")
+
+    def ourselves(corpus):
+        return Ours(corpus, data.Layout(8, codes="Flat"))
+
+    monkeypatch.setattr(peers, "kinds", lambda _: (broken, ourselves))
+    status, results = run("tuned")
+    (peer,) = results["tuned"]["tuned_peers"]
+    assert status == 1
+    assert "no room" in results["Building broken"]["error"]
+    assert peer["recall"] >= 0.9
+    assert results["tuned"]["ratio"] == pytest.approx(peer["ms"] / results["tuned"]["ms"])
+
+
+def test_both_sides_are_timed_on_one_thread(monkeypatch):
+    monkeypatch.setattr(measure, "BUDGET_SECONDS", {"cpu": 0})
+    faiss, seen = pytest.importorskip("faiss"), set()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    faiss.omp_set_num_threads(2)
+    try:
+        clock = ROWS["C9"].arguments[-1].clock
+        clock(lambda: seen.add((torch.get_num_threads(), faiss.omp_get_max_threads())), "cpu")
+        assert (seen, torch.get_num_threads()) == ({(1, 1)}, 2)
+    finally:
+        torch.set_num_threads(threads)
+        faiss.omp_set_num_threads(threads)
+
+
+def test_the_frontier_is_measured_and_drawn(run, device, tmp_path):
+    if device == "cpu":
+        pytest.importorskip("faiss")
+    status, results = run("frontier")
+    assert status == 0
+    assert ("frontier Faiss HNSW32,SQ8" in results) == (device == "cpu")
+    for curve in results.values():
+        assert curve["points"]
+        assert all(point["recall"] >= float(asked) for asked, point in curve["points"].items())
+
+    pytest.importorskip("matplotlib")
+    from benchmarks import plots
+
+    figure = plots.draw(json.loads((tmp_path / "results.json").read_text()))
+    figure.savefig(tmp_path / "plot.png")
+    assert len(figure.axes[0].lines) == len(results)
+
+
+def test_a_size_that_fails_leaves_the_rest_of_a_sweep(run, monkeypatch):
+    monkeypatch.setattr(studies, "BATCHES", [1, 30])
+    monkeypatch.setattr(studies, "KS", [3, -1, 10])
+    monkeypatch.setattr(studies, "SCALAR_WIDTHS", [8, 13])
+    monkeypatch.setattr(
+        studies,
+        "synthetic",
+        lambda device, dim=32, **_: data.Corpus(*data.embeddings(600, dim, device, 30)),
+    )
+    status, results = run("scalars")
+    assert status == 1
+    layouts = "IVF32,SQ8", "IVF32,SQ4", "SQ8", "SQ4"
+    assert {name for name in results if "error" in results[name]} == {f"{n} k -1" for n in layouts}
+    assert list(results["SQ4 k"]["points"]) == ["3", "10"]
+    assert list(results["IVF32,SQ8 width, batch 1"]["points"]) == ["8", "13"]
+    assert list(results["IVF32,PQ32x8 metric"]["points"]) == ["l2", "ip", "cosine"]
+
+
+def test_a_cliff_is_flagged():
+    points = {size: {"ms": 1, "torch_ms": 2, "cost": cost} for size, cost in enumerate((1, 2, 5))}
+    ((_, result),) = studies.cliffs([("axis", points)])
+    assert result["violations"] == ["2 costs 2.50x 1"]
+
+
+def test_text_comes_from_a_file(monkeypatch, tmp_path):
+    base, queries = torch.randn(30, 8), torch.randn(5, 8)
+    torch.save((base, queries), tmp_path / "text.pt")
+    monkeypatch.setattr(data, "text_source", tmp_path / "text.pt")
+    torch.testing.assert_close(data.text_embeddings(20), (base[:20], queries))
+
+
+def test_text_is_embedded_once_by_a_model_in_a_folder(monkeypatch, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{n:02}" for n in range(100))]
+    tokenizer = transformers.BertTokenizer(vocab={word: n for n, word in enumerate(words)})
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8}
+    model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=1, **sizes))
+    for part in (tokenizer, model):
+        part.save_pretrained(tmp_path / "model")
+    passages = [" ".join(words[5 + n : 55 + n]) for n in range(12)]  # 200 characters with a space
+    (tmp_path / "site" / "package").mkdir(parents=True)
+    for name, held in {"a.py": passages[:8], "package/b.py": passages[5:]}.items():
+        (tmp_path / "site" / name).write_text("\n  ".join([*held, "pass"]))
+    monkeypatch.setattr(text, "PACKAGES", tmp_path / "site")
+    monkeypatch.setattr(text, "QUERIES", 3)
+    monkeypatch.setattr(data, "CACHE", tmp_path / "cache")
+    monkeypatch.setattr(data, "text_source", str(tmp_path / "model"))
+
+    with torch.no_grad():
+        states = model.eval()(**tokenizer(passages, return_tensors="pt")).last_hidden_state
+    wanted = torch.nn.functional.normalize(states.sum(1))[np.random.default_rng(0).permutation(12)]
+    made = data.text_embeddings(5)
+    torch.testing.assert_close(made, (wanted[:5], wanted[-3:]), rtol=0, atol=2e-3)
+    monkeypatch.delattr(text, "embeddings")
+    torch.testing.assert_close(data.text_embeddings(5), made, rtol=0, atol=0)
