@@ -1,6 +1,7 @@
 """Compressed vector search as PyTorch ops and layers."""
 
 from torchpq import distributed, nn
+from torchpq._build_index.build import build_index
 from torchpq._faiss import from_faiss, to_faiss
 from torchpq._kmeans import kmeans
 from torchpq._library import build_info, library_path
@@ -21,6 +22,7 @@ __all__ = [
     "adc_scan",
     "adc_table",
     "argmax",
+    "build_index",
     "build_info",
     "distributed",
     "from_faiss",

@@ -1,0 +1,1 @@
+"""Chooses, builds and tunes an index for a recall."""

@@ -1,0 +1,80 @@
+"""A model of the time that a search takes, so that no choice rests on a timing.
+
+Only the ratios within one device type matter. ``python -m benchmarks choices`` checks them.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torchpq._build_index.corpus import Corpus
+from torchpq._build_index.layouts import Codes, Layout
+
+BATCH = 1000
+
+
+class Price(NamedTuple):
+    """Nanoseconds for a query and one thing of some width."""
+
+    each: float
+    per_dimension: float
+
+    def at(self, width: int) -> float:
+        return self.each + self.per_dimension * width
+
+
+@dataclass(frozen=True)
+class Prices:
+    call: float  # nanoseconds for a batch
+    byte: float  # and to read a byte of the lists that any of its queries probes
+    row: dict[Codes, Price]
+    centroid: Price
+    probe: Price
+    refined: Price
+
+
+PRICES = {
+    "cuda": Prices(  # an H100
+        call=100_000,
+        byte=0.0004,
+        row={
+            "scalar": Price(0.0004, 0.0000024),
+            "float16": Price(0.0004, 0.0000074),
+            "float32": Price(0.0004, 0.0000074),
+            "product": Price(0.0004, 0.000015),
+        },
+        centroid=Price(0.003, 0.000018),
+        probe=Price(0.25, 0.0),
+        refined=Price(0.5, 0.001),
+    ),
+    "cpu": Prices(  # one core with AVX-512 and VNNI
+        call=1_000_000,
+        byte=0.1,
+        row={
+            "scalar": Price(0.2, 0.005),
+            "float16": Price(0.2, 0.02),
+            "float32": Price(0.2, 0.02),
+            "product": Price(0.2, 0.01),
+        },
+        centroid=Price(1.0, 0.02),
+        probe=Price(50.0, 0.2),
+        refined=Price(50.0, 0.2),
+    ),
+}
+
+
+def cost(layout: Layout, corpus: Corpus, scanned: float, nprobe: int, refined: int) -> float:
+    """Nanoseconds for a batch whose queries each scan so many rows, and refine so many."""
+    prices, width = PRICES[corpus.device.type], layout.rotate_to or layout.dim
+    query = (
+        (layout.nlist + (layout.rotate_to or 0)) * prices.centroid.at(width)
+        + nprobe * prices.probe.at(width)
+        + scanned * prices.row[layout.codes].at(width)
+        + refined * prices.refined.at(layout.dim)
+    )
+    read = min(corpus.count, BATCH * scanned) * layout.scanned_bytes
+    return prices.call + read * prices.byte + BATCH * query
+
+
+def is_cheaper(cost: float, other: float) -> bool:
+    """By enough to be worth more memory, or another fit."""
+    return cost < 0.95 * other
