@@ -12,47 +12,15 @@ import torch
 import reference
 import torchpq
 from ops.checks import assert_within
+from ops.cpu_methods import assert_nothing_missed, by_method
 from ops.inputs import both_metrics, make_lists, make_mask, make_probes, random_bytes
 from ops.scans import counting
 
-METHODS = {"exact", "lookup", "product", "wide_bits", "narrow_bits", "bits_in_lanes"}
 pytestmark = pytest.mark.usefixtures("cpu_backend")
 
 # How far one stray value stretches a grid: from no effect to a few levels for all other values.
 stretches = pytest.mark.parametrize("stretch", [1, 30, 1000, 30_000])
 few_or_many = pytest.mark.parametrize(("count", "method"), [(2, "lookup"), (120, "product")])
-
-
-@pytest.fixture(params=torchpq.build_info()["instruction_sets"])
-def cpu_backend(request):
-    before = torchpq._C.instruction_set()
-    torchpq._C.use_instruction_set(request.param)
-    yield
-    torchpq._C.use_instruction_set(before)
-
-
-@pytest.fixture
-def one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
-def by_method(method, search, *arguments):
-    """The result, which no other method had a part in, and the counts."""
-    with counting(method) as counts:
-        found = search(*arguments)
-    assert counts.keys() & METHODS == {method}
-    return found, counts
-
-
-def assert_nothing_missed(method, search, k, rows, must_prune=False):
-    (scores, found), _ = by_method("exact", search, rows)
-    best, counts = by_method(method, search, k)
-    assert_within(best, (scores[:, :k], found[:, :k]))
-    assert not must_prune or 0 < counts["rescored"] < found.numel() / 2
-    return counts
 
 
 # In one or two dimensions a rounding error often points straight at the query: the worst case.

@@ -68,7 +68,9 @@ class Searcher {
         std::unique_ptr<Scanner>& scanner = scanners[task.method];
         if (!scanner) scanner = methods_[task.method]->scanner();
         tally(methods_[task.method]->name());
-        scanner->run({task.list, task.rows, step, mask_, batch.begin, task.queries, index},
+        const Task& next = plan.tasks()[std::min(index + 1, std::ssize(plan.tasks()) - 1)];
+        scanner->run({task.list, task.rows, step, mask_, batch.begin, task.queries, index,
+                      plan.probe_scores(task), next.rows.begin},
                      leaders);
       }
     });

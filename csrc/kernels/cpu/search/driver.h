@@ -28,6 +28,8 @@ struct Scan {
   int64_t first_query;                // of the batch; Leaders counts from here
   std::span<const uint32_t> queries;  // likewise
   int64_t turn;  // differs between scans that run at once, so they can avoid each other's queries
+  const float* probe_scores;  // of each of `queries` with the list's centroid, or null
+  int64_t next_row;           // where the next scan starts, for prefetching
 };
 
 // One thread's working memory for a method.

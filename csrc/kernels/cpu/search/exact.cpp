@@ -14,21 +14,27 @@ void ListQuery::set(int64_t list, int64_t first_query, uint32_t query) {
   });
   query_ = query;
   centroid_ = centroid;
-  const bool add = centroid != nullptr && search_.metric == Metric::kIp;
-  base_ = add ? score_of<Metric::kIp>(from, centroid, dim) : 0;
+  if (search_.metric == Metric::kL2 || search_.centroids == nullptr) return;
+  const float product = score_of<Metric::kIp>(from, centroid, dim);
+  const bool is_ip = search_.metric == Metric::kIp;
+  base_ = is_ip ? product : 0;
+  // A cosine sums the centroid's terms along with the row's.
+  const double size = is_ip ? std::abs(product) : weighted_magnitude(to, centroid, dim);
+  centroid_term_ = size < 0x1p125 ? product + size * (is_ip ? 0x1p-23 : sum_error(dim)) : kNan;
 }
 
 double ListQuery::ceiling(const Leaders& leaders, double magnitude) const {
-  const Key bar = leaders.bar(query_);
-  const double worst = from_ordered_bits(key_cost(bar));
-  if (bar == kNoKey || worst > 0x1p126) return kNan;
-  const double underflow = static_cast<double>(search_.dim + 1) * 0x1p-124;
-  const double error = sum_error(search_.dim);
+  const double worst = cost_of_bar(leaders, query_);
+  if (worst > 0x1p126) return kNan;
+  if (search_.metric != Metric::kL2) return worst + allowance(magnitude);
+  return (worst + underflow_error(search_.dim)) * (1 + sum_error(search_.dim));
+}
 
-  if (search_.metric == Metric::kL2) return (worst + underflow) * (1 + error);
+double ListQuery::allowance(double magnitude) const {
   // A partial sum that overflows could give any row the best score.
-  if (!(magnitude + std::abs(base_) < 0x1p126)) return kNan;
-  return worst + base_ + magnitude * error + (magnitude + std::abs(base_)) * 0x1p-23 + underflow;
+  if (!(magnitude < 0x1p125)) return kNan;
+  return centroid_term_ + magnitude * (sum_error(search_.dim) + 0x1p-23) +
+         underflow_error(search_.dim);
 }
 
 int64_t ListQuery::settle(Rows rows, Leaders& leaders) const {
@@ -53,9 +59,9 @@ int64_t ListQuery::settle(Rows rows, Leaders& leaders) const {
 
 float weighted_magnitude(const float* a, const float* b, int64_t dim) {
   F32 sum{};
-  for (int64_t i = 0; i < dim; i += kLanes) {
-    sum = multiply_add(magnitude(load<F32>(a + i)), load<F32>(b + i), sum);
-  }
+  for_each_vector(dim, [&](int64_t i, auto lanes) {
+    sum = multiply_add(magnitude(load<F32>(a + i)), magnitude(load_floats(b + i, lanes)), sum);
+  });
   return reduce(sum, plus);
 }
 

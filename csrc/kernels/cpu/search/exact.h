@@ -2,6 +2,7 @@
 // nothing else.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "kernels/cpu/floats.h"
@@ -97,6 +98,11 @@ struct VectorSearch {
     return origin.empty() ? nullptr : origin.data();
   }
 
+  // A query whose l2 score with a row is the squared length in the row's cosine.
+  void negate_centroid(int64_t list, float* to) const {
+    std::transform(centroid(list), centroid(list) + dim, to, std::negate{});
+  }
+
   const float* queries;
   int64_t query_stride;
   int64_t dim;
@@ -104,6 +110,12 @@ struct VectorSearch {
   const float* centroids;  // (lists, dim), or null
   std::vector<float> origin;
 };
+
+// No row that costs more can enter the query's best k. NaN if any can.
+inline double cost_of_bar(const Leaders& leaders, int64_t query) {
+  static_assert(key_cost(kNoKey) == UINT32_MAX, "which are the ordered bits of a NaN");
+  return from_ordered_bits(key_cost(leaders.bar(query)));
+}
 
 // One query as the rows of one list see it.
 class ListQuery {
@@ -122,6 +134,10 @@ class ListQuery {
   // this. For ip, `magnitude` must be at least the sum of the magnitudes of any row's terms. NaN
   // where nothing can be said.
   double ceiling(const Leaders& leaders, double magnitude) const;
+
+  // For ip and the cosine, with `magnitude` as above: a row's float32 product with the query, which
+  // takes in the centroid, exceeds its real product with vector() by at most this. Or NaN.
+  double allowance(double magnitude) const;
 
   // Scores rows and offers them. Returns how many turned out worse than the query's bar.
   int64_t settle(Rows rows, Leaders& leaders) const;
@@ -143,13 +159,19 @@ class ListQuery {
     return wasted;
   }
 
+  // The same for estimates that are at most the costs themselves.
+  int64_t settle(Rows tile, const Estimates& estimates, Leaders& leaders) const {
+    return settle(tile, estimates, leaders, [&] { return cost_of_bar(leaders, query_); });
+  }
+
  private:
   const VectorSearch& search_;
   Scorer& scorer_;
   Buffer<float> vector_;
   const float* centroid_ = nullptr;
   uint32_t query_ = 0;
-  float base_ = 0;  // for ip, the product with the centroid
+  float base_ = 0;            // for ip, the product with the centroid
+  double centroid_term_ = 0;  // what the centroid brings to allowance()
 };
 
 // Bounds the relative rounding error of a float32 sum over `dim` terms, in any order, twice over.
@@ -157,7 +179,10 @@ class ListQuery {
 inline double sum_error(int64_t dim) { return static_cast<double>(dim + 16) * 0x1p-23 * 1.01; }
 constexpr int64_t kMaxBoundedDim = 1 << 15;
 
-// The sum of |a[i]| * b[i] over two arrays that are zero to the end of their last vector.
+// Bounds what such a sum loses to underflow.
+inline double underflow_error(int64_t dim) { return static_cast<double>(dim + 1) * 0x1p-124; }
+
+// The sum of |a[i] * b[i]|, where `a` is zero to the end of its last vector.
 float weighted_magnitude(const float* a, const float* b, int64_t dim);
 
 class ExactMethod final : public Method {

@@ -12,7 +12,7 @@ using Key = uint64_t;
 constexpr Key kNoKey = ~Key{0};
 
 inline Key make_key(uint32_t cost, uint32_t row) { return Key{cost} << 32 | row; }
-inline uint32_t key_cost(Key key) { return key >> 32; }
+constexpr uint32_t key_cost(Key key) { return key >> 32; }
 inline uint32_t key_row(Key key) { return static_cast<uint32_t>(key); }
 
 // Bits that sort as the float does.

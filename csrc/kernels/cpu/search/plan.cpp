@@ -25,6 +25,7 @@ int64_t early_probes(const Lists& lists, int64_t k) {
 Plan::Plan(const CpuContext& context, const Lists& lists, int64_t queries, int64_t k,
            std::span<Method* const> methods)
     : queries_(queries * lists.nprobe) {
+  if (lists.probe_scores != nullptr) scores_ = Buffer<float>(queries * lists.nprobe);
   group_by_list(context, lists, queries, early_probes(lists, k));
   const double cycles = choose_methods(methods);
   threads_ = threads_for(context, cycles);
@@ -105,7 +106,10 @@ void Plan::group_by_list(const CpuContext& context, const Lists& lists, int64_t 
       if (end > begin) add_group(list, begin, end, ranks / (end - begin));
     }
   }
-  for_each_pair(2, [&](Tally& tally, int64_t query, int64_t /*rank*/) {
+  for_each_pair(2, [&](Tally& tally, int64_t query, int64_t rank) {
+    if (lists.probe_scores != nullptr) {
+      scores_[tally.count] = lists.probe_scores[query * lists.nprobe + rank];
+    }
     queries_[tally.count++] = static_cast<uint32_t>(query);
   });
 }

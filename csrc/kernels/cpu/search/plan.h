@@ -22,6 +22,11 @@ class Plan {
   const std::vector<Task>& tasks() const { return tasks_; }
   int64_t threads() const { return threads_; }
 
+  // Of each of the task's queries, or null if the lists came with none.
+  const float* probe_scores(const Task& task) const {
+    return scores_.data() == nullptr ? nullptr : &scores_[task.queries.data() - queries_.data()];
+  }
+
  private:
   // A list that has rows, and the queries that scan it together.
   struct Group {
@@ -36,6 +41,7 @@ class Plan {
   void split(const Task& whole, double share);
 
   Buffer<uint32_t> queries_;  // list after list
+  Buffer<float> scores_;      // likewise
   std::vector<Cycles> methods_;
   std::vector<Group> groups_;
   std::vector<Task> tasks_;

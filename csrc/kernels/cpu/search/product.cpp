@@ -3,6 +3,8 @@
 #include <optional>
 #include <vector>
 
+#include "kernels/cpu/search/cosine.h"
+
 namespace torchpq::TORCHPQ_SET {
 namespace {
 
@@ -92,15 +94,11 @@ class RoundedQuery {
   // Each term is widened by its own float32 rounding.
   double limit(const Leaders& leaders, const TileFacts& tile) const {
     const double rounding = sum_error(search_.dim);
-    const double ceiling = exact_.ceiling(leaders, magnitude_);                  // C, unscaled
-    const double row_error = tile.grid.error * (1 + rounding) + tile.slop;       // E >= |y - y'|
-    const double error = ratio_ * error_;                                        // e >= |r - r'|
-    const double length = ratio_ * std::sqrt(square_) * (1 + rounding) + error;  // >= |r|, |r'|
-    const double longest = tile.length;                                          // Y >= |y'|
+    const double ceiling = exact_.ceiling(leaders, magnitude_);  // C, unscaled
+    const auto [row_error, error, length, longest] = sizes(tile);
     if (search_.metric == Metric::kIp) {
       const double centred = ceiling + centre_score_ + magnitude_ * rounding;
-      return centred * scale_ * tile.grid.scale + length * row_error +
-             (error + length * 0x1p-22) * longest;
+      return centred * scale_ * tile.grid.scale + product_error(tile);
     }
     const double radius = std::sqrt(ceiling) * tile.grid.scale + row_error;  // R
     const double shrunk = ratio_ * ratio_ * (1 - rounding);
@@ -109,7 +107,34 @@ class RoundedQuery {
     return std::min(near, far) + (longest + 2 * length) * longest * 0x1p-21;
   }
 
+  // The limit for ip, solved for the row's cost.
+  LowerBound product_cost(const TileFacts& tile) const {
+    const double unit = 1 / (scale_ * tile.grid.scale);
+    const double centring = centre_score_ + magnitude_ * sum_error(search_.dim);
+    return {unit, -(product_error(tile) * unit + centring + exact_.allowance(magnitude_))};
+  }
+
  private:
+  struct Sizes {
+    double row_error;  // E >= |y - y'|
+    double error;      // e >= |r - r'|
+    double length;     // >= |r|, |r'|
+    double longest;    // Y >= |y'|
+  };
+
+  Sizes sizes(const TileFacts& tile) const {
+    const double widened = 1 + sum_error(search_.dim);
+    const double error = ratio_ * error_;
+    return {tile.grid.error * widened + tile.slop, error,
+            ratio_ * std::sqrt(square_) * widened + error, tile.length};
+  }
+
+  // |r| E + e Y, and the rounding of an estimate on its way to a LowerBound's value.
+  double product_error(const TileFacts& tile) const {
+    const auto [row_error, error, length, longest] = sizes(tile);
+    return length * row_error + (error + length * 0x1p-20) * longest;
+  }
+
   const VectorSearch& search_;
   ListQuery exact_;
   Buffer<uint8_t> bytes_;
@@ -137,7 +162,8 @@ class Multiplier {
   }
 
   // Returns how many rows were scored in vain.
-  int64_t run(const Scan& scan, Rows rows, std::span<const uint32_t> queries, Leaders& leaders) {
+  int64_t run(const Scan& scan, Rows rows, std::span<const uint32_t> queries,
+              const TileLengths& lengths, Leaders& leaders) {
     const TileName name{rows.front(), rows.back(), scan.step};
     if (std::exchange(tile_name_, name) != name) fill(rows);
     std::array<QueryWords, kGroupQueries> words;
@@ -147,8 +173,14 @@ class Multiplier {
     tile_.multiply<dot<width>>(std::span(words.data(), queries.size()), estimates_.data());
     int64_t wasted = 0;
     for (size_t i = 0; i < queries.size(); ++i) {
-      wasted += group_[i].exact().settle(rows, estimates_[i], leaders,
-                                         [&] { return group_[i].limit(leaders, facts_); });
+      const RoundedQuery& query = group_[i];
+      if (search_.metric == Metric::kCosine) {
+        lengths.divide(estimates_[i], query.product_cost(facts_));
+        wasted += query.exact().settle(rows, estimates_[i], leaders);
+      } else {
+        wasted += query.exact().settle(rows, estimates_[i], leaders,
+                                       [&] { return query.limit(leaders, facts_); });
+      }
     }
     return wasted;
   }
@@ -192,10 +224,12 @@ class ProductScanner final : public Scanner {
       : search_(search),
         vectors_(vectors),
         scorer_(vectors.scorer()),
+        opposite_(search.dim),
         narrow_(search, vectors, *scorer_) {}
 
   void run(const Scan& scan, Leaders& leaders) override {
     for_each_tile(scan, tile_capacity(search_.dim), [&](Rows rows) {
+      if (search_.metric == Metric::kCosine) measure(scan.list, rows);
       scorer_->start_tile(std::ssize(scan.queries));
       for_each_group(scan, [&](auto group, auto next_group) {
         for (const uint32_t next : next_group) {
@@ -203,10 +237,10 @@ class ProductScanner final : public Scanner {
           prefetch(search_.query(scan.first_query + next), std::min<int64_t>(4 * search_.dim, 512));
         }
         if (wide_) {
-          wide_->run(scan, rows, group, leaders);
+          wide_->run(scan, rows, group, lengths_, leaders);
           return;
         }
-        const int64_t wasted = narrow_.run(scan, rows, group, leaders);
+        const int64_t wasted = narrow_.run(scan, rows, group, lengths_, leaders);
         if (kHasDotInt8 && should_widen(std::ssize(group) * std::ssize(rows), wasted)) {
           tally("widened");
           wide_.emplace(search_, vectors_, *scorer_);
@@ -216,6 +250,17 @@ class ProductScanner final : public Scanner {
   }
 
  private:
+  void measure(int64_t list, Rows rows) {
+    std::array<float, kTileRows> squares;
+    search_.negate_centroid(list, opposite_.data());
+    scorer_->start_tile(1);
+    scorer_->score({Metric::kL2, opposite_.data(), nullptr}, rows, squares.data());
+    const int64_t count = std::ssize(rows);
+    lengths_.set(count, [&](int64_t vector) {
+      return load_floats(&squares[vector * kLanes], count - vector * kLanes);
+    });
+  }
+
   // Weighs the rows scored in vain against what wider products would have cost.
   bool should_widen(int64_t pairs, int64_t wasted) {
     constexpr double kPatience = 2e6;
@@ -229,6 +274,8 @@ class ProductScanner final : public Scanner {
   const VectorSearch& search_;
   const RoundableVectors& vectors_;
   std::unique_ptr<Scorer> scorer_;
+  Buffer<float> opposite_;
+  TileLengths lengths_;  // for the cosine
   double loss_ = 0;
   Multiplier<kNarrowest> narrow_;
   std::optional<Multiplier<Width::kInt16>> wide_;
@@ -237,8 +284,11 @@ class ProductScanner final : public Scanner {
 }  // namespace
 
 Cycles ProductMethod::cycles() const {
-  if (search_.dim > kMaxBoundedDim || search_.metric == Metric::kCosine) return kNever;
+  if (search_.dim > kMaxBoundedDim) return kNever;
   Cycles cycles = vectors_.rounding_cycles();
+  if (search_.metric == Metric::kCosine) {
+    cycles.per_row += vectors_.cycles_per_row() + cycles_per_score(search_.dim);
+  }
   cycles.per_query = 300 + static_cast<double>(search_.dim);
   cycles.per_pair = 0.3 + cycles_per_product(search_.dim, kNarrowest);
   return cycles;

@@ -13,6 +13,12 @@ struct Estimates {
   float at(uint32_t place) const { return of[place / kLanes][place % kLanes]; }
 };
 
+// Vector `vector` of something that a tile of `rows` rows has, made NaN past the last.
+inline F32 real_rows(F32 values, int64_t vector, int64_t rows) {
+  const auto left = static_cast<int32_t>(rows - vector * kLanes);
+  return std::bit_cast<I32>(lane_numbers()) < left ? values : splat(kNan);
+}
+
 // The estimate up to which rows are worth scoring first: `limit` itself if that admits few, or
 // else one that admits a little over k.
 float first_cut(const Estimates& estimates, int64_t rows, int64_t k, float limit);

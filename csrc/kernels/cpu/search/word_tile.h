@@ -12,6 +12,10 @@ constexpr int64_t kGroupQueries = kRegisters == 32 ? 6 : 4;
 
 // A query as the product takes it.
 struct QueryWords {
+  F32 estimate(I32 sums, F32 bias, int64_t /*vector*/) const {
+    return multiply_add(to_float(sums), splat(scale), bias);
+  }
+
   const int32_t* words;
   float scale;
 };
@@ -57,17 +61,15 @@ class WordTile {
     panels_ = round_up(rows, kBlockRows) / kPanelRows;
     for (int64_t vector = 0; vector < panels_ * kPanelVectors; ++vector) {
       const auto [start, bias] = terms_of(vector);
-      const auto real =
-          lane_numbers() + static_cast<uint32_t>(vector * kLanes) < static_cast<uint32_t>(rows);
       starts_[vector] = start;
-      biases_[vector] = real ? bias : splat(kNan);
+      biases_[vector] = real_rows(bias, vector, rows);
     }
   }
 
-  // Sets each estimate to bias + scale * sum, where the sum runs from `start` through
-  // sum = step(sum, query's word, row's word).
-  template <auto step, int64_t count = kGroupQueries>
-  void multiply(std::span<const QueryWords> queries, Estimates* estimates) const {
+  // Runs a sum from `start` through sum = step(sum, query's word, row's word), and lets the query,
+  // which is like QueryWords, make an estimate of it.
+  template <auto step, int64_t count = kGroupQueries, class Query>
+  void multiply(std::span<Query> queries, Estimates* estimates) const {
     if (std::ssize(queries) == count) {
       multiply_group<step, count>(queries.data(), estimates);
     } else if constexpr (count > 1) {
@@ -76,8 +78,8 @@ class WordTile {
   }
 
  private:
-  template <auto step, int64_t count>
-  [[gnu::flatten, gnu::noinline]] void multiply_group(const QueryWords* queries,
+  template <auto step, int64_t count, class Query>
+  [[gnu::flatten, gnu::noinline]] void multiply_group(const Query* queries,
                                                       Estimates* estimates) const {
     unrolled<count>([&](auto q) { estimates[q].least = splat(kInfinity); });
     for (int64_t first = 0; first < panels_ * kPanelVectors; first += kPanelVectors) {
@@ -95,10 +97,10 @@ class WordTile {
         panel += kPanelVectors;
       } while (++word < words_);
       unrolled<count>([&](auto q) {
-        const F32 scale = splat(queries[q].scale);
+        const Query query = queries[q];
         F32 least = estimates[q].least;
         unrolled<kPanelVectors>([&](auto v) {
-          const F32 estimate = multiply_add(to_float(sums[q][v]), scale, biases_[first + v]);
+          const F32 estimate = query.estimate(sums[q][v], biases_[first + v], first + v);
           estimates[q].of[first + v] = estimate;
           least = lesser(estimate, least);
         });

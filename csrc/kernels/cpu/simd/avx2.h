@@ -52,7 +52,9 @@ inline I32 dot_int16(I32 sum, I32 a, I32 b) {
 }
 
 constexpr bool kHasDotInt8 = false;
-I32 dot_int8(I32 sum, I32 a, I32 b);
+inline I32 dot_int8(I32 sum, I32 a, I32 b) {
+  return dot_int16(sum, std::bit_cast<I32>(_mm256_maddubs_epi16(raw(a), raw(b))), I32{} + 0x10001);
+}
 
 constexpr int kLookupBits = 4;
 inline U8 lookup(const uint8_t* table, U8 indices, int /*bits*/) {

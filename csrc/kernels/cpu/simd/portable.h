@@ -59,9 +59,17 @@ inline I32 dot_int16(I32 sum, I32 a, I32 b) {
 #endif
 }
 
-// The same for four uint8 in a and four int8 in b, where the set has it.
+// The same for four uint8 in a and four int8 in b. Unless the set has one instruction for it, the
+// sums of the first two products and of the last two must fit int16.
 constexpr bool kHasDotInt8 = false;
-I32 dot_int8(I32 sum, I32 a, I32 b);
+inline I32 dot_int8(I32 sum, I32 a, I32 b) {
+  const auto high_bytes = [](auto pairs) { return std::bit_cast<I32>(pairs >> 8); };
+  const auto signed_high = [&](auto pairs) {
+    return high_bytes(std::bit_cast<Vector<int16_t>>(pairs));
+  };
+  sum = dot_int16(sum, a & 0x00ff00ff, signed_high(std::bit_cast<U16>(b) << 8));
+  return dot_int16(sum, high_bytes(std::bit_cast<U16>(a)), signed_high(b));
+}
 
 inline I32 count_bits(I32 words) {
   U32 bits = std::bit_cast<U32>(words);

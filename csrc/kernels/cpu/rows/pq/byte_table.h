@@ -1,6 +1,7 @@
 // A query's table of costs, rounded down to bytes.
 #pragma once
 
+#include "kernels/cpu/search/cosine.h"
 #include "kernels/cpu/tables.h"
 
 namespace torchpq::TORCHPQ_SET {
@@ -65,6 +66,11 @@ class ByteTable {
 
   // The largest sum of bytes of a row that costs at most `ceiling`.
   double limit(double ceiling) const { return (ceiling - floor_) * scale_ * (1 + 0x1p-21); }
+
+  // From a row's sum of bytes to its sum of costs, times `shrinkage` and less `allowance`.
+  LowerBound cost(double shrinkage, double allowance) const {
+    return {shrinkage * (1 - 0x1p-20) / scale_, shrinkage * floor_ - allowance};
+  }
 
  private:
   const Codebook& book_;

@@ -12,7 +12,7 @@ namespace torchpq::TORCHPQ_SET {
 struct TableSource {
   TableSource(const CpuContext& context, const Codebook& book, Metric metric)
       : codewords(context, book) {
-    if (metric == Metric::kIp) box = box_around(context, book);
+    if (metric != Metric::kL2) box = box_around(context, book);
   }
 
   CodewordLanes codewords;
@@ -79,6 +79,7 @@ class LookupScanner final : public Scanner {
     const std::span<Member> team = form_team(scan);
     tally("teams", team.size() > 1 ? 1 : 0);
     for_each_tile(scan, tile_rows_, [&](Rows rows) {
+      if (search_.metric == Metric::kCosine) return scan_by_cosine(scan.list, rows, team, leaders);
       Columns columns = team.size() > 1 ? Columns::kToKeep : Columns::kFleeting;
       for (Member& member : team) {
         const auto ceiling = [&] { return member.query.ceiling(leaders, member.magnitude); };
@@ -101,6 +102,27 @@ class LookupScanner final : public Scanner {
 
   // A lone query reuses the room of one block, which stays in the L1 cache.
   enum class Columns : uint8_t { kFleeting, kToKeep, kKept };
+
+  // The lengths come from one more table, which the team shares.
+  void scan_by_cosine(int64_t list, Rows rows, std::span<Member> team, Leaders& leaders) {
+    if (!squares_) squares_.emplace(book_, source_->codewords);
+    if (std::exchange(squares_list_, list) != list) {
+      const Buffer<float> opposite(search_.dim);
+      search_.negate_centroid(list, opposite.data());
+      squares_->set(Metric::kL2, opposite.data());
+      squares_->focus(kInfinity);
+    }
+    estimate(*squares_, rows, Columns::kToKeep);
+    const LowerBound square =
+        squares_->cost(1 - sum_error(search_.dim), underflow_error(search_.dim));
+    lengths_.set(std::ssize(rows), [&](int64_t vector) { return square(estimates_.of[vector]); });
+    for (Member& member : team) {
+      member.table.focus(kInfinity);
+      estimate(member.table, rows, Columns::kKept);
+      lengths_.divide(estimates_, member.table.cost(1, member.query.allowance(member.magnitude)));
+      member.query.settle(rows, estimates_, leaders);
+    }
+  }
 
   std::span<Member> form_team(const Scan& scan) {
     while (members_.size() < scan.queries.size()) {
@@ -217,6 +239,10 @@ class LookupScanner final : public Scanner {
   ByteBlocks blocks_;
   Buffer<U8> columns_;  // (blocks of a tile, block_columns)
   Estimates estimates_;
+  // For the cosine:
+  std::optional<ByteTable> squares_;
+  int64_t squares_list_ = -1;
+  TileLengths lengths_;
 };
 
 }  // namespace
@@ -234,7 +260,6 @@ Cycles LookupMethod::cycles() const {
   constexpr int64_t kMaxTableEntries = 1 << 20;
   const Codebook& book = stored_.codebook;
   if (book.dim() > kMaxBoundedDim || book.m * book.ksub > kMaxTableEntries) return kNever;
-  if (search_.metric == Metric::kCosine) return kNever;
   const auto m = static_cast<double>(book.m);
   const int bits = stored_.format.bits;
   const auto vectors = static_cast<double>(ceil_div(book.ksub, kLanes));
@@ -244,7 +269,8 @@ Cycles LookupMethod::cycles() const {
   const double per_code = bits <= kMaxShuffledBits ? shuffles / kVectorBytes : scalar;
   const double values = vectors * static_cast<double>(book.dim());
   const double table = 3 * values + m * (15 + 3 * vectors);
-  const double per_row = static_cast<double>(stored_.format.bytes()) / 10;
+  const double lengths = search_.metric == Metric::kCosine ? m * per_code : 0;
+  const double per_row = static_cast<double>(stored_.format.bytes()) / 10 + lengths;
   const int64_t team = team_size(book);
   return {.once = 10 * values,
           .per_row = per_row,

@@ -1,0 +1,187 @@
+"""The CPU's bounds on the cosine and on scalar codes, held to the exact method bit for bit."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+
+import torchpq
+from ops.checks import assert_within
+from ops.cpu_methods import assert_nothing_missed, by_method
+from ops.inputs import KINDS, make_lists, make_mask, quantized_data, random_bytes, spoil
+
+ops = torch.ops.torchpq
+pytestmark = pytest.mark.usefixtures("cpu_backend")
+
+ROWS = 2100
+all_metrics = pytest.mark.parametrize("metric", ["l2", "ip", "cosine"])
+both_widths = pytest.mark.parametrize("bits", [4, 8])
+lone_and_many = pytest.mark.parametrize("count", [1, 23])
+
+
+def searching(op, queries, *stored, centroids=None, metric="cosine", mask=None):
+    """A search of ROWS rows for any k. With several centroids, it probes all lists but one."""
+    lists = 1 if centroids is None else len(centroids)
+    bounds = make_lists("ragged", lists, ROWS) if lists > 1 else (None, None)
+    index = torch.arange(ROWS), centroids, *bounds, lists - 1, ROWS
+
+    def search(k):
+        return op(queries, *stored, *index, k, metric, mask)[:2]
+
+    search.probing = {"exact", "product"} if lists > 1 else set()
+    return search
+
+
+def scalar_rows(dim, bits):
+    """Values of about 1. The padding bits are random too."""
+    return random_bytes(ROWS, math.ceil(dim * bits / 8)), (torch.rand(ROWS) + 1) / 2**bits, bits
+
+
+def assert_scalars_exact(queries, *stored, must_prune=False, **options):
+    search = searching(ops._search_scalar_codes, queries, *stored, **options)
+    assert_nothing_missed("integers", search, 10, ROWS, must_prune)
+
+
+@all_metrics
+@both_widths
+@lone_and_many
+@pytest.mark.parametrize("dim", [2, 3, 16, 31, 33, 64, 127, 200, 900])
+def test_scalar_codes_of_any_width(dim, count, bits, metric):
+    for lists, mask in [(0, None), (1, "half"), (7, None), (7, "half"), (0, "tail")]:
+        assert_scalars_exact(
+            torch.randn(count, dim),
+            *scalar_rows(dim, bits),
+            centroids=torch.randn(lists, dim) / 4 if lists else None,
+            metric=metric,
+            mask=make_mask(mask, ROWS),
+            must_prune=mask is None,
+        )
+
+
+@all_metrics
+@both_widths
+@lone_and_many
+def test_products_of_the_largest_integers(count, bits, metric):
+    """They saturate the 16-bit sums of AVX2 unless the query is rounded more coarsely."""
+    codes, scales, _ = scalar_rows(64, bits)
+    least, most = (0x80, 0x7F) if bits == 8 else (0x88, 0x77)
+    codes = torch.where(torch.rand(codes.shape) < torch.rand(ROWS, 1), least, most).byte()
+    for sign in (1, -1):
+        queries = sign * (1 + torch.rand(count, 64) / 1000)
+        signed = scales * torch.randn(ROWS).sign()
+        assert_scalars_exact(queries, codes, signed, bits, metric=metric, must_prune=True)
+
+
+@all_metrics
+@both_widths
+@pytest.mark.parametrize("vector", ["query", "centroid"])
+def test_a_channel_that_rounds_all_others_to_zero(vector, bits, metric):
+    """The rows are zero in it, so all that tells them apart is rounding error."""
+    codes, scales, _ = scalar_rows(4, bits)
+    codes[:, 0] &= 0xF0 if bits == 4 else 0
+    queries, centroids = torch.randn(40, 4), torch.randn(1, 4)
+    (queries if vector == "query" else centroids)[:, 0] = 300
+    assert_scalars_exact(queries, codes, scales * 30, bits, centroids=centroids, metric=metric)
+
+
+SIZES = [0, 1e-42, 1e-30, 1e-22, 1e-15, 1e-3, 1, 1e3, 3e6, 1e12, 1e19, 1e37]
+
+
+@all_metrics
+@both_widths
+@lone_and_many
+@pytest.mark.parametrize("size", SIZES)
+def test_scalar_codes_of_any_size(size, count, bits, metric):
+    codes, scales, _ = scalar_rows(9, bits)
+    queries, centroids = torch.randn(count, 9), torch.randn(3, 9)
+    centroids[2] = 0  # so that some list is probed, even if the other scores are NaN
+    far = centroids[:1] * size
+    for x, row_size, centres in [
+        (queries * size, size, centroids * size),
+        (queries * size, 1, None),
+        (queries, size, None),
+        (queries, 1, centroids * size),
+        (queries + far, 1, centroids + far),
+    ]:
+        assert_scalars_exact(x, codes, scales * row_size, bits, centroids=centres, metric=metric)
+
+
+@all_metrics
+@both_widths
+@lone_and_many
+@pytest.mark.parametrize("lists", [0, 5])
+def test_scalar_rows_that_are_odd(lists, count, bits, metric):
+    codes, scales, _ = scalar_rows(6, bits)
+    codes[torch.rand(ROWS) < 0.01] = 0
+    codes[100:400], scales[100:400] = codes[0], scales[0]
+    queries = torch.randn(count, 6)
+    queries[0] = torchpq.sq_decode(codes[0], scales[0], 6, bits)
+    centroids = torch.randn(lists, 6) / 10 if lists else None
+    for value in (0, -1, 1e-40, 1e30, math.inf, -math.inf, math.nan):
+        spoil(scales, value, 3)
+        spoil(queries, value, count // 16)
+        assert_scalars_exact(queries, codes, scales, bits, centroids=centroids, metric=metric)
+    for value in (math.inf, math.nan) if lists else ():
+        spoil(centroids, value, 1)
+        assert_scalars_exact(queries, codes, scales, bits, centroids=centroids, metric=metric)
+
+
+@all_metrics
+def test_more_queries_than_a_thread_keeps_rounded(metric):
+    queries, stored = torch.randn(140_000, 4), scalar_rows(4, 8)
+    options = {"metric": metric, "mask": make_mask("tail", ROWS)}
+    search = searching(ops._search_scalar_codes, queries, *stored, **options)
+    assert_within(by_method("integers", search, 2)[0], by_method("exact", search, 2)[0])
+
+
+def assert_cosines_exact(method, queries, codebook, codes, must_prune=False, **options):
+    """As codes, and for the product as points too."""
+    searches = [searching(ops._search_pq_codes, queries, codebook, codes, **options)]
+    if method == "product":
+        points = torchpq.pq_decode(codes, codebook)
+        searches.append(searching(ops._search_points, queries, points, **options))
+    for search in searches:
+        assert_nothing_missed(method, search, 10, ROWS, must_prune)
+
+
+each_method = pytest.mark.parametrize(
+    ("count", "method"), [(1, "lookup"), (11, "lookup"), (23, "product")]
+)
+
+
+@each_method
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("m", "bits", "dsub"), [(2, 8, 1), (9, 4, 3), (3, 6, 2)])
+def test_cosine_bounds(m, bits, dsub, kind, count, method, one_thread):
+    data = quantized_data(kind, count, ROWS, m, bits, dsub)
+    for lists, mask in [(0, None), (1, "half"), (7, None)]:
+        centroids = torch.randn(lists, m * dsub) if lists else None
+        options = {"centroids": centroids, "mask": make_mask(mask, ROWS)}
+        assert_cosines_exact(method, *data, kind == "normal" and not lists, **options)
+
+
+@each_method
+@pytest.mark.parametrize("size", SIZES)
+def test_cosines_of_any_size(size, count, method):
+    queries, codebook, codes = quantized_data("normal", count, ROWS, 3, 4, 2)
+    centroids = torch.randn(3, 6)
+    for row_size, centres in [(size, None), (size, centroids * size), (1, centroids * size)]:
+        assert_cosines_exact(method, queries, codebook * row_size, codes, centroids=centres)
+
+
+@each_method
+@pytest.mark.parametrize("side", [1, -1])
+def test_rows_that_cancel_their_centroid(side, count, method):
+    """What is left is short or zero. From one side, no cosine is above zero."""
+    queries, codebook, codes = quantized_data("integers", count, ROWS, 2, 4, 2)
+    centroids = torch.full((1, 4), 1000.0)
+    codebook = codebook.abs() / 64 - 1000
+    codebook[:, 0] = -1000
+    assert_cosines_exact(method, side * (queries.abs() + 1), codebook, codes, centroids=centroids)
+
+
+@pytest.mark.parametrize(("width", "outputs"), [(1, 1), (5, 3), (37, 70), (64, 129)])
+def test_a_rotated_row_does_not_depend_on_its_batch(width, outputs):
+    x, rotate = torch.randn(20, width), partial(ops._rotate, rotation=torch.randn(outputs, width))
+    assert_within(torch.stack([rotate(row) for row in x]), rotate(x))
