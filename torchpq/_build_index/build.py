@@ -73,8 +73,9 @@ def build_index(
         judge = Judge(corpus, ids, k, queries, rng, progress)
 
         def built(layout: Layout) -> VectorIndex:
+            # Fresh draws, so that an index does not depend on which were tried before it.
+            sample = corpus[subset(judge.training_rows, layout.training_rows, seeded(seed))]
             index = layout.empty(metric, k).to(device)
-            sample = corpus[subset(judge.training_rows, layout.training_rows, rng)]
             index.fit(sample, seed=seed, progress=progress).add(x, ids, progress=progress)
             return index
 
@@ -95,14 +96,18 @@ def _cheapest(
     """Or ``None`` for the exact index, which needs no measuring."""
     may_be_exact = exact(corpus.dim).bytes_per_vector <= limit
     survey = Survey(corpus, judge, recall if may_be_exact else USUAL_RECALL, rng)
-    layouts = flat_layouts(corpus.dim, corpus.count, limit, corpus.fits_half)
-    plans = [plan for layout in layouts for plan in survey.plans(layout)]
+    flats = flat_layouts(corpus.dim, corpus.count, limit, corpus.fits_half)
+    untried = [layout for flat in flats for layout in survey.variants(flat)]
     best, ceiling = None, 0.0
-    best_cost = survey.plan(exact(corpus.dim)).cost if may_be_exact else math.inf
-    for plan in sorted(plans, key=lambda plan: plan.cost):
-        if not is_cheaper(plan.cost, best_cost):
+    best_cost = survey.least_cost(exact(corpus.dim)) if may_be_exact else math.inf
+    while untried:
+        layout = min(untried, key=survey.least_cost)
+        if not is_cheaper(survey.least_cost(layout), best_cost):
             break
-        tuner = Tuner(built(plan.layout), plan, survey, recall)
+        untried.remove(layout)
+        tuner = Tuner(built(layout), layout, survey, recall)
+        if layout.nlist and layout.codes != "product":  # whose fit may turn the centroids
+            survey.measure(tuner.index.centroids)
         if is_cheaper(cost := tuner.tune(), best_cost):
             best, best_cost = tuner.index, cost
         ceiling = max(ceiling, tuner.ceiling)

@@ -15,7 +15,7 @@ class Corpus:
 
     def __init__(self, x: Array, metric: str, device: torch.device, progress: bool | None) -> None:
         self.x, self.metric, self.device = x, metric, device
-        self.count, self.dim = x.shape
+        self.count, self.dim = int(x.shape[0]), int(x.shape[1])
         factors = torch.from_numpy(seeded(0).integers(2**63, size=self.dim)).to(device)
         hashes, largest = [], []
         for start, chunk in chunks(x, device, "reading", progress):

@@ -59,8 +59,8 @@ class Judge:
         every = torch.arange(corpus.count, device=corpus.device)
         others = every[~is_among(every, own.flatten())]
         # With few rows a fit needs them all, and there will be no lists.
-        self.is_unseen = 2 * len(others) >= corpus.count and len(others) >= 256
-        self.training_rows = others if self.is_unseen else every
+        self.is_held_out = 2 * len(others) >= corpus.count and len(others) >= 256
+        self.training_rows = others if self.is_held_out else every
 
         scores, rows = _exact_search(corpus, self.queries, self.k + own.size(1) + TIES, progress)
         is_own = is_among(rows, own)

@@ -1,8 +1,7 @@
-"""Estimates, from rough centroids, how much of an inverted index a query would have to scan."""
+"""Estimates how much of an inverted index a query would have to scan, and so what it would cost."""
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,82 +16,79 @@ from torchpq.nn._fitting import choose, subset
 from torchpq.nn._geometry import rotated
 from torchpq.nn._indexes.vector_index import VectorIndex
 
-ROWS_PER_CENTROID = 32
+# Rough centroids take a twentieth of the time of a fit, and need up to a third more rows scanned.
+ROWS_PER_CENTROID, ITERATIONS = 32, 8
 QUERIES, NEIGHBOURS, ROWS = 2048, 16, 16_384  # at most, in the samples that give the estimates
+FEWEST_LISTS = 8
 
 
-class Plan(NamedTuple):
-    """A layout, and what it would need if its codes lost no neighbour."""
+def _lists_of(x: Tensor, centroids: Tensor) -> Tensor:
+    return torch.ops.torchpq._assign(x, centroids.unsqueeze(0)).flatten().long()
 
-    cost: float
-    nprobe: int
-    layout: Layout
+
+def _mean_rows(sizes: Tensor, probes: Tensor) -> float:
+    return int(sizes[probes].sum()) / len(probes)
 
 
 class Survey:
     def __init__(
         self, corpus: Corpus, judge: Judge, recall: float, rng: np.random.Generator
     ) -> None:
-        self.corpus, self.judge, self.recall, self.rng = corpus, judge, recall, rng
+        self.corpus, self.judge, self._recall, self._rng = corpus, judge, recall, rng
         chosen = choose(len(judge.queries), QUERIES, rng).to(corpus.device)
-        self.queries = judge.queries[chosen]
-        neighbours = judge.neighbours[chosen, :: math.ceil(judge.k / NEIGHBOURS)]
-        self.is_neighbour = neighbours >= 0
-        self.neighbours = corpus[neighbours.flatten().clamp_min(0)]
-        self.sample = corpus[choose(corpus.count, ROWS, rng)]
-        self.needs: dict[int, tuple[int, float]] = {}
+        rows = judge.neighbours[chosen, :: math.ceil(judge.k / NEIGHBOURS)]
+        self._queries, self._is_neighbour = judge.queries[chosen], rows >= 0
+        self._neighbours = corpus[rows.flatten().clamp_min(0)]
+        self._sample = corpus[choose(corpus.count, ROWS, rng)]
+        self._needs: dict[int, tuple[int, float]] = {0: (0, corpus.count)}
 
-    def plans(self, flat: Layout) -> list[Plan]:
-        """For ``flat`` itself and, given the rows for it, for its best number of lists."""
-        if not self.judge.is_unseen:
-            return [self.plan(flat)]
-        nlist = 2 ** round(math.log2(self.corpus.count) / 2)
-        # More lists would take long to fit.
-        most = min(4 * nlist, len(self.judge.training_rows) // ROWS_PER_CENTROID)
-        nlist = min(nlist, 2 ** int(math.log2(most)))
-        start = best = self.plan(replace(flat, nlist=nlist))
+    def variants(self, flat: Layout) -> list[Layout]:
+        """``flat`` itself and, given the rows for it, its best number of lists."""
+        if not self.judge.is_held_out:
+            return [flat]
+        usual = 2 ** round(math.log2(self.corpus.count) / 2)
+        allowed = 2 ** int(math.log2(len(self.judge.training_rows) // ROWS_PER_CENTROID))
+        most = min(4 * usual, allowed)  # more would take long to fit
+        start = best = replace(flat, nlist=min(usual, most))
         for factor in (2, 0.5):
-            while 8 <= (nlist := int(best.layout.nlist * factor)) <= most:
-                other = self.plan(replace(flat, nlist=nlist))
-                if not is_cheaper(other.cost, best.cost):
+            while FEWEST_LISTS <= (nlist := int(best.nlist * factor)) <= most:
+                other = replace(flat, nlist=nlist)
+                if not is_cheaper(self.least_cost(other), self.least_cost(best)):
                     break
                 best = other
             if best is not start:
                 break
-        return [self.plan(flat), best]
+        return [flat, best]
 
-    def plan(self, layout: Layout) -> Plan:
-        nlist = layout.nlist
-        if nlist and nlist not in self.needs:
-            self.needs[nlist] = self._need(nlist)
-        nprobe, scanned = self.needs[nlist] if nlist else (0, self.corpus.count)
+    def least_cost(self, layout: Layout) -> float:
+        """If its codes lost no neighbour."""
+        nprobe, scanned = self.need(layout.nlist)
         refined = 2 * self.judge.k if layout.refines else 0
-        return Plan(cost(layout, self.corpus, scanned, nprobe, refined), nprobe, layout)
+        return cost(layout, self.corpus, scanned, nprobe, refined)
 
-    def _need(self, nlist: int) -> tuple[int, float]:
-        """The probes that hold the wanted share of the neighbours, and the rows in those lists."""
-        x = self.corpus[subset(self.judge.training_rows, ROWS_PER_CENTROID * nlist, self.rng)]
-        centroids = learn_centroids(x, nlist, self.corpus.metric, None, self.rng, False)
-        probes = self.corpus.knn(self.queries, centroids, nlist)[1]
-        lists = _lists_of(self.neighbours, centroids).view_as(self.is_neighbour)
-        ranks = probes.argsort().gather(1, lists)[self.is_neighbour].sort().values
-        nprobe = int(ranks[math.ceil(self.recall * len(ranks)) - 1]) + 1
-        sizes = _lists_of(self.sample, centroids).bincount(minlength=nlist)
-        return nprobe, _scanned(sizes, probes[:, :nprobe]) * self.corpus.count / len(self.sample)
-
-    def cost_of(self, index: VectorIndex, layout: Layout, nprobe: int, refine: int) -> float:
-        """As in a plan, but for the lists that ``index`` really has."""
+    def real_cost(self, index: VectorIndex, layout: Layout, nprobe: int, refine: int) -> float:
         scanned = float(self.corpus.count)
         if layout.nlist:
-            queries = rotated(self.queries, index.rotation)
+            queries = rotated(self._queries, index.rotation)
             probes = self.corpus.knn(queries, index.centroids, nprobe)[1]
-            scanned = _scanned(index._storage.ends - index._storage.starts, probes)
+            scanned = _mean_rows(index._storage.ends - index._storage.starts, probes)
         return cost(layout, self.corpus, scanned, nprobe, refine * self.judge.k)
 
+    def need(self, nlist: int) -> tuple[int, float]:
+        """The probes that hold the wanted share of the neighbours, and the rows in those lists."""
+        if nlist not in self._needs:
+            rows = subset(self.judge.training_rows, ROWS_PER_CENTROID * nlist, self._rng)
+            x, metric = self.corpus[rows], self.corpus.metric
+            self.measure(learn_centroids(x, nlist, metric, None, self._rng, False, ITERATIONS))
+        return self._needs[nlist]
 
-def _scanned(sizes: Tensor, probes: Tensor) -> float:
-    return int(sizes[probes].sum()) / len(probes)
-
-
-def _lists_of(x: Tensor, centroids: Tensor) -> Tensor:
-    return torch.ops.torchpq._assign(x, centroids.unsqueeze(0)).flatten().long()
+    def measure(self, centroids: Tensor) -> None:
+        """Takes these for what any index with as many lists would have."""
+        nlist = len(centroids)
+        probes = self.corpus.knn(self._queries, centroids, nlist)[1]
+        lists = _lists_of(self._neighbours, centroids).view_as(self._is_neighbour)
+        ranks = probes.argsort().gather(1, lists)[self._is_neighbour].sort().values
+        nprobe = int(ranks[math.ceil(self._recall * len(ranks)) - 1]) + 1
+        sizes = _lists_of(self._sample, centroids).bincount(minlength=nlist)
+        share = _mean_rows(sizes, probes[:, :nprobe]) / len(self._sample)
+        self._needs[nlist] = nprobe, share * self.corpus.count

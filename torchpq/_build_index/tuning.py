@@ -5,7 +5,8 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torchpq._build_index.survey import Plan, Survey
+from torchpq._build_index.layouts import Layout
+from torchpq._build_index.survey import Survey
 from torchpq.nn._indexes.vector_index import VectorIndex
 
 REFINES = 2, 4, 16, 64
@@ -28,14 +29,14 @@ def _least(is_enough: Callable[[int], bool], guess: int, most: int) -> int | Non
 
 
 class Tuner:
-    def __init__(self, index: VectorIndex, plan: Plan, survey: Survey, recall: float) -> None:
-        self.index, self.plan, self.survey, self.recall = index, plan, survey, recall
+    def __init__(self, index: VectorIndex, layout: Layout, survey: Survey, recall: float) -> None:
+        self.index, self.layout, self.survey, self.recall = index, layout, survey, recall
         self.ceiling = 0.0  # the highest recall seen with every row scanned
 
     def tune(self) -> float:
         """Sets the index and returns its cost, which is infinite if the recall is out of reach."""
         best = None
-        for refine in REFINES if self.plan.layout.refines else (0,):
+        for refine in REFINES if self.layout.refines else (0,):
             setting = self._setting_for(refine)
             if best and not (setting and setting.cost < best.cost):
                 break
@@ -49,16 +50,16 @@ class Tuner:
         return cost
 
     def _setting_for(self, refine: int) -> Setting | None:
-        _, guess, layout = self.plan
+        layout, guess = self.layout, self.survey.need(self.layout.nlist)[0]
         nprobe = _least(lambda nprobe: self._reaches(nprobe, refine), guess, layout.nlist)
         if nprobe is None:
             return None
-        return Setting(self.survey.cost_of(self.index, layout, nprobe, refine), nprobe, refine)
+        return Setting(self.survey.real_cost(self.index, layout, nprobe, refine), nprobe, refine)
 
     def _reaches(self, nprobe: int, refine: int) -> bool:
         self._set(nprobe, refine)
         recall = self.survey.judge.recall(self.index)
-        if nprobe == self.plan.layout.nlist:
+        if nprobe == self.layout.nlist:
             self.ceiling = max(self.ceiling, recall)
         return recall >= self.recall
 

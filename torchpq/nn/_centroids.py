@@ -14,7 +14,6 @@ from torchpq._progress import tracked
 from torchpq.nn._fitting import codebook_rows, subset
 from torchpq.nn._geometry import unit
 
-ITERATIONS = 20
 TRIAL_ROWS, TRIAL_QUERIES, TRIAL_K, TRIAL_ITERATIONS = 8192, 1024, 16, 6
 TRIAL_SHARES = 1.0, 0.8, 0.6, 0.4, 0.2
 
@@ -26,15 +25,16 @@ def learn_centroids(
     codebook: Tensor | None,
     rng: np.random.Generator,
     progress: bool | None,
+    iterations: int = 20,
 ) -> Tensor:
     """``codebook``, if any, has the shape of the one that will code the residuals."""
     lloyd = Lloyd(x, 1, rng)
     centroids = lloyd.uniform_start(count)
     if metric == "l2":
-        return lloyd.improve(centroids, ITERATIONS, "centroids", progress)[0]
+        return lloyd.improve(centroids, iterations, "centroids", progress)[0]
 
     length = torch.ops.torchpq.l2norm(x).mean()
-    for _ in tracked(range(ITERATIONS), "centroids", progress):
+    for _ in tracked(range(iterations), "centroids", progress):
         centroids = lloyd.improve(_directions(centroids) * length, 1)
     directions = _directions(centroids[0])
     trial = _Trial(subset(x, TRIAL_ROWS, rng), directions, metric, rng)
