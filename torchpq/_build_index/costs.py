@@ -46,18 +46,18 @@ PRICES = {
         probe=Price(0.25, 0.0),
         refined=Price(0.5, 0.001),
     ),
-    "cpu": Prices(  # one core with AVX-512 and VNNI
-        call=1_000_000,
-        byte=0.1,
+    "cpu": Prices(  # one core of an AMD EPYC with AVX2
+        call=1_700_000,
+        byte=0.17,
         row={
-            "scalar": Price(0.2, 0.005),
-            "float16": Price(0.2, 0.02),
-            "float32": Price(0.2, 0.02),
-            "product": Price(0.2, 0.01),
+            "scalar": Price(0.35, 0.0095),
+            "float16": Price(0.0, 0.0165),
+            "float32": Price(0.0, 0.0165),
+            "product": Price(0.0, 0.0175),
         },
-        centroid=Price(1.0, 0.02),
-        probe=Price(50.0, 0.2),
-        refined=Price(50.0, 0.2),
+        centroid=Price(1.6, 0.023),
+        probe=Price(120.0, 0.6),
+        refined=Price(180.0, 1.4),
     ),
 }
 
