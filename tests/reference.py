@@ -117,6 +117,9 @@ def scores(queries, points, metric="l2"):
     queries, points = queries.double(), points.double()
     if metric == "ip":
         return queries @ points.T
+    if metric == "cosine":  # The queries come normalised.
+        lengths = points.norm(dim=1)
+        return queries @ points.T / lengths.masked_fill(lengths == 0, 1)
     parts = pieces(queries, points.numel())
     return torch.cat([(part[:, None] - points).square_().sum(-1) for part in parts])
 
@@ -129,7 +132,7 @@ def ivf_scores(queries, probes, centroids, residuals, list_starts, list_ends, me
     ):
         probing = (probes == number).any(1).nonzero()[:, 0]
         own, centroid, rows = queries[probing].float(), centroids[number], residuals[start:end]
-        if metric == "ip":
+        if metric != "l2":
             result[probing, start:end] = scores(own, centroid.double() + rows, metric)
         else:  # The contract subtracts the centroid first, in float32.
             result[probing, start:end] = scores(own - centroid, rows)
@@ -143,7 +146,7 @@ def hamming_distances(queries, codes):
 
 def top_k(all_scores, k, metric="l2", mask=None):
     """The best k of each row that are neither NaN nor masked, ties to the lowest row."""
-    sign = -1 if metric == "ip" else 1
+    sign = 1 if metric == "l2" else -1
     keys = sign * all_scores + 0.0  # A radix sort may tell -0.0 from 0.0; the sum has only 0.0.
     keys = keys.masked_fill(keys.isnan() if mask is None else keys.isnan() | ~mask, math.nan)
     keys, rows = pad(keys, (0, max(0, k - keys.shape[-1])), value=math.nan).sort(stable=True)
@@ -186,21 +189,68 @@ def _probe_and_search(
     return scores, rows, ids[rows].masked_fill(rows < 0, -1)
 
 
+def _normalize(x):
+    lengths = x.double().norm(dim=-1, keepdim=True)
+    return x / lengths.masked_fill(lengths == 0, 1)
+
+
+def _rotate(x, rotation):
+    return x.double() @ rotation.double().T
+
+
 def index_scores(queries, rows, centroids, list_starts, list_ends, nprobe, count, metric, offsets):
     """[Q, N] for the search of an index, whose `rows` are relative to `offsets` [L, D]."""
     if list_starts is None:
         probes = torch.zeros(len(queries), 1, dtype=torch.int64, device=queries.device)
         list_starts, list_ends = torch.tensor([[0], [count]])
     else:
-        probes = knn(queries, centroids, nprobe, metric)[1]
+        probes = knn(queries, centroids, nprobe, metric.replace("cosine", "ip"))[1]
     offsets = rows.new_zeros(len(list_starts), rows.shape[1]) if offsets is None else offsets
     return ivf_scores(queries, probes, offsets, rows, list_starts, list_ends, metric)
 
 
-def _search_index(queries, rows, offsets, ids, k, metric="l2", mask=None, **lists):
-    all_scores = index_scores(queries, rows, **lists, metric=metric, offsets=offsets)
-    scores, found = top_k(all_scores, k, metric, mask)
+def fine_values(vectors, vector_scales):
+    values = vectors.view(torch.int8) if vectors.dtype == torch.uint8 else vectors
+    return values.float() * vector_scales.float()[:, None]
+
+
+def candidate_scores(queries, rows, values, center, metric):
+    """[Q, N] against `center + values`, NaN but for each query's `rows`."""
+    one_list = (
+        rows.new_zeros(len(rows), 1),
+        center[None],
+        values,
+        *torch.tensor([[0], [len(values)]]),
+    )
+    is_chosen = torch.zeros(len(rows), len(values) + 1, dtype=torch.bool, device=rows.device)
+    is_chosen.scatter_(1, rows.where((rows >= 0) & (rows < len(values)), len(values)), True)
+    return ivf_scores(queries, *one_list, metric).where(is_chosen[:, :-1], math.nan)
+
+
+def _refine(queries, rows, vectors, vector_scales, vector_center, k, metric="l2"):
+    queries = _normalize(queries) if metric == "cosine" else queries
+    values = fine_values(vectors, vector_scales)
+    return top_k(candidate_scores(queries, rows, values, vector_center, metric), k, metric)
+
+
+def _second_stage(queries, first_stage, ids, k, metric, refine=0, **fine):
+    scores, found = first_stage(k * max(1, refine))
+    if refine > 0:
+        scores, found = _refine(queries, found, k=k, metric=metric, **fine)
     return scores, found, pad(ids, (0, 1), value=-1)[found]
+
+
+LIST_ARGUMENTS = "centroids", "list_starts", "list_ends", "nprobe", "count"
+
+
+def _search_index(queries, rows, offsets, metric="l2", mask=None, rotation=None, **rest):
+    placed = _normalize(queries) if metric == "cosine" else queries
+    placed = placed if rotation is None else _rotate(placed, rotation)
+    lists = [rest.pop(name) for name in LIST_ARGUMENTS]
+    all_scores = index_scores(placed, rows, *lists, metric, offsets)
+    return _second_stage(
+        queries, lambda k: top_k(all_scores, k, metric, mask), metric=metric, **rest
+    )
 
 
 def _search_points(queries, points, **rest):
@@ -214,6 +264,13 @@ def _search_pq_codes(queries, codebook, codes, **rest):
 def _search_scalar_codes(queries, codes, scales, bits, **rest):
     rows = sq_decode(codes, scales, queries.shape[-1], bits)
     return _search_index(queries, rows, rest["centroids"], **rest)
+
+
+def _search_bits(queries, hashed, codes, mask, rotation, **rest):
+    count = [rest.pop(name) for name in LIST_ARGUMENTS][-1]
+    return _second_stage(
+        queries, lambda k: hamming_topk(hashed, codes[:count], k, True, mask[:count]), **rest
+    )
 
 
 def hamming_topk(queries, codes, k, sorted=True, mask=None):

@@ -9,6 +9,7 @@ class CudaScan:
     fastest: CudaScan
     exact: CudaScan
     bounded: CudaScan
+    integer: CudaScan
 
 def use_cuda_scan(scan: CudaScan) -> None: ...
 def start_counting(cpu_method: str) -> None: ...

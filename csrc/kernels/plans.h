@@ -10,7 +10,7 @@
 namespace torchpq {
 
 // Tests hold each CUDA scan against the reference at every size, not only where it would be chosen.
-enum class ScanChoice : uint8_t { kFastest, kExact, kBoundedWherePossible };
+enum class ScanChoice : uint8_t { kFastest, kExact, kBoundedWherePossible, kIntegerWherePossible };
 ScanChoice scan_choice();
 void choose_scan(ScanChoice choice);
 

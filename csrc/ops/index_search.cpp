@@ -191,7 +191,8 @@ template <class Backend>
 ScoresRowsAndIds _search_bits(const Tensor& queries, const Tensor& hashed, const Tensor& codes,
                               TORCHPQ_INDEX_PARAMETERS) {
   Call call("_search_bits", "queries", queries);
-  const Bits rows = bits_in(call, hashed, codes);
+  const Bits rows = bits_in(call, "hashed", hashed, codes);
+  call.check(hashed.scalar_type() == ScalarType::Byte, "hashed must be uint8, got ", Described{hashed});
   call.check(refine >= 1 && !centroids && !rotation,
              "refine must be at least 1, and centroids and rotation None");
   call.check(queries.dim() >= 1 && with_last(hashed, {}) == with_last(queries, {}),

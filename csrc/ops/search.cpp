@@ -16,7 +16,7 @@ template <class Backend>
 ScoresAndRows hamming_topk(const Tensor& queries, const Tensor& codes, int64_t k, bool sorted,
                            const std::optional<Tensor>& mask) {
   Call call("hamming_topk", "queries", queries);
-  const Bits rows = bits_in(call, queries, codes);
+  const Bits rows = bits_in(call, "queries", queries, codes);
   SearchCall<Backend> search(call, queries, codes.size(0), k, Metric::kHamming, mask);
   search.args.top.sorted = sorted;
   return search.top_k(rows);

@@ -132,11 +132,11 @@ inline PqCodes pq_codes(Call& call, const Tensor& queries, const Tensor& codeboo
   return {codes_in(call, codes, format), format, book};
 }
 
-inline Bits bits_in(Call& call, const Tensor& queries, const Tensor& codes) {
+inline Bits bits_in(Call& call, const char* name, const Tensor& queries, const Tensor& codes) {
   // Distances are int32, and its largest value marks an empty slot.
   call.check(codes.dim() == 2 && codes.size(1) >= 1 && codes.size(1) <= INT32_MAX / 8,
              "codes must have shape [N, B] with 1 <= B < 2**28, got ", Described{codes});
-  call.check_width("queries", queries, codes.size(1), "that of codes");
+  call.check_width(name, queries, codes.size(1), "that of codes");
   return {call.binary_codes("codes", codes), codes.size(1)};
 }
 

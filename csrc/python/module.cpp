@@ -19,7 +19,8 @@ PYBIND11_MODULE(_C, module) {
   pybind11::enum_<ScanChoice>(module, "CudaScan")
       .value("fastest", ScanChoice::kFastest)
       .value("exact", ScanChoice::kExact)
-      .value("bounded", ScanChoice::kBoundedWherePossible);
+      .value("bounded", ScanChoice::kBoundedWherePossible)
+      .value("integer", ScanChoice::kIntegerWherePossible);
   module.def("use_cuda_scan", &torchpq::choose_scan);
   module.def("start_counting", &torchpq::start_counting);
   module.def("stop_counting", &torchpq::stop_counting);

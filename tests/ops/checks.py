@@ -69,7 +69,7 @@ def assert_top_k(found, all_scores, slack, k, metric):
     assert scores.shape == rows.shape == (len(all_scores), k)
     if k == 0:
         return
-    sign, count = -1 if metric == "ip" else 1, all_scores.shape[1]
+    sign, count = 1 if metric == "l2" else -1, all_scores.shape[1]
     keys, real = sign * scores.double(), (rows >= 0) & (rows < count)
     all_keys = pad(sign * all_scores, (0, 1), value=math.inf)  # The last column is the empty slot.
     slack, places = pad(slack, (0, 1)), rows.masked_fill(~real, count)

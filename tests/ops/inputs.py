@@ -145,4 +145,6 @@ def cases(values):
     return pytest.mark.parametrize("case", values, ids=str)
 
 
+METRICS = ["l2", "ip", "cosine"]  # of an index
+every_metric = pytest.mark.parametrize("metric", METRICS)
 both_metrics = pytest.mark.parametrize("metric", ["l2", "ip"])

@@ -13,7 +13,7 @@ OPS = [
     "pq_encode", "pq_decode", "pack_codes", "unpack_codes", "adc_table", "adc_scan", "knn",
     "pq_search", "ivfpq_search", "l2norm", "argmax", "lsh_encode", "hamming_topk", "_assign",
     "_centroid_means", "_probe_and_search", "sq_encode", "sq_decode", "_search_pq_codes",
-    "_search_points", "_search_scalar_codes",
+    "_search_points", "_search_scalar_codes", "_search_bits", "_refine", "_normalize", "_rotate",
 ]  # fmt: skip
 PUBLIC_OPS = [op for op in OPS if not op.startswith("_")]
 every_op = pytest.mark.parametrize("op", OPS)
@@ -33,10 +33,27 @@ def sample(op, device, size="few", draw=integers):
     inverted = {"ids": 3 * torch.randperm(rows), **lists, "count": 0, **search}
     flat = inverted | dict.fromkeys(lists) | {"nprobe": 0, "count": rows - 9}
     scalar = {"codes": random_bytes(rows, DIM // 2), "scales": draw(rows)}
+    fine = {
+        "vectors": random_bytes(rows, DIM),
+        "vector_scales": draw(rows),
+        "vector_center": draw(DIM),
+    }
+    refined = {"rotation": None, "refine": 3, **fine}
     arguments = {
+        "_normalize": {"x": x},
+        "_rotate": {"x": x, "rotation": draw(DIM + 3, DIM)},
+        "_refine": {"queries": x, "rows": torch.rand(batch, 50).argsort(1) - 1, **fine, "k": K},
+        "_search_bits": {
+            "queries": x,
+            "hashed": random_bytes(batch, M),
+            "codes": codes,
+            **flat,
+            **refined,
+        },
         "sq_encode": {"x": x, "bits": 8},
         "sq_decode": {name: x[:batch] for name, x in scalar.items()} | {"dim": DIM, "bits": 4},
-        "_search_pq_codes": {"queries": x, "codebook": codebook, "codes": codes, **flat},
+        "_search_pq_codes": {"queries": x, "codebook": codebook, "codes": codes, **flat, **refined}
+        | {"rotation": draw(DIM, DIM)},
         "_search_points": {"queries": x, "points": draw(rows, DIM), **inverted},
         "_search_scalar_codes": {"queries": x, **scalar, "bits": 4, **inverted},
         "pq_encode": {"x": x, "codebook": codebook},

@@ -35,6 +35,9 @@ def assert_forced_scan_ran(counts, case, is_ordinary):
     """On ordinary data the bounded scan must settle most queries itself."""
     if forced.scan == "exact" and case.q * case.k > 0:
         assert counts["exact"] and not counts["bounded"], counts
+    if forced.scan == "integer" and case.q * case.n > 0 and 0 < case.k <= 2048:
+        assert counts["integer"], counts
+        assert not is_ordinary or counts["fell_back"] == 0, counts
     if forced.scan == "bounded" and case.q > 0 and 0 < case.k <= min(case.n, 10_000):
         assert counts["bounded"], counts
         assert not is_ordinary or counts["fell_back"] <= case.q // 2, counts

@@ -11,9 +11,11 @@ from torch.profiler import ProfilerActivity, profile
 import torchpq
 from ops import test_codec as codec
 from ops import test_hamming as hamming
+from ops import test_refine as refine
 from ops import test_rows as rows
 from ops import test_scalar_codec as scalar
 from ops.checks import FLOATS
+from ops.inputs import METRICS
 from ops.scans import cuda_scan
 from ops.searches import Search, check_probe_and_search, check_search
 from ops.test_codec import Codec
@@ -109,6 +111,55 @@ for scan in ("exact", "bounded"):
     for kind in ROWS[2:]:
         for m, dsub in ((3, 11), (16, 4), (12, 8), (32, 4), (33, 7), (40, 8)):
             path(scan, check_index_search, kind, "inverted", Search(70, 701, m, dsub), "ip")
+    for kind in ROWS:
+        for layout in ("flat", "inverted"):
+            path(scan, check_index_search, kind, layout, Search(20, 701, 8, 4), "cosine")
+    # The cosine with each scorer, and a probing with stored grades.
+    for dtype in FLOATS:
+        for layout in ("flat", "inverted"):
+            case = Search(20, 3001, 40, 8, data="normal", dtype=dtype)
+            path(scan, check_index_search, "points", layout, case, "cosine")
+        searches(
+            scan,
+            ["knn"],
+            Search(3, 3001, 40, 8, dtype=dtype),
+            shows=["stored_distances"] * (scan == "exact"),
+        )
+    for case in (
+        Search(70, 20_001, 32, 2, k=1000),
+        Search(70, 20_001, 16, 2, k=1000),
+        Search(9, 40, 8, 4, bits=12),
+    ):
+        path(scan, check_index_search, "pq", "flat", case, "cosine")
+# Each loader of the integer scan, each size of tile and of block, and its second round.
+for kind in ROWS[2:]:
+    for number, dim in enumerate((7, 24, 48, 384, 1024, 3072)):
+        case = Search(150, 701, dim, 1, data="normal", mask="half")
+        path(
+            "integer",
+            check_index_search,
+            kind,
+            ("inverted", "centred")[number % 2],
+            case,
+            METRICS[number % 3],
+        )
+    path(
+        "integer", check_index_search, kind, "flat", Search(9, 9001, 4, 1), "ip", shows=["rescored"]
+    )
+    path(
+        "integer",
+        check_index_search,
+        kind,
+        "flat",
+        Search(9, 9001, 4, 1, data="zeros"),
+        "l2",
+        shows=["fell_back"],
+    )
+path("fastest", refine.test_normalize, 385)
+path("fastest", refine.test_rotate, 131, 100, 70)
+for bits in (8, 16):
+    for dim, metric in zip((7, 100, 385), METRICS, strict=True):
+        path("fastest", refine.check_refine, refine.Refine(3, 300, dim, 40), bits, metric)
 for bits in (4, 8):
     for dim in (7, 64):
         path("fastest", scalar.test_decode, dim, bits)
@@ -176,4 +227,4 @@ def test_every_kernel_is_launched():
         for name in PATHS:
             follow(name)
     assert len(built) > 50
-    assert kernels_among(event.name for event in profiler.events()) == built
+    assert sorted(built ^ kernels_among(event.name for event in profiler.events())) == []

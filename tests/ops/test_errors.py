@@ -11,6 +11,7 @@ from ops.test_index_searches import INDEX_SEARCHES
 SEARCHES = ["knn", "pq_search", "ivfpq_search", "hamming_topk", "_probe_and_search"]
 SEARCHES += INDEX_SEARCHES
 SCALAR = ["sq_encode", "sq_decode", "_search_scalar_codes"]
+REFINING = ["_search_pq_codes", "_search_bits", "_refine"]
 WITH_CODEBOOK = ["pq_encode", "pq_decode", "adc_table", "pq_search", "ivfpq_search"]
 WITH_CODES = ["pq_decode", "unpack_codes", "adc_scan", "pq_search", "ivfpq_search"]
 WITH_QUERIES = ["adc_table", "knn", "pq_search", "ivfpq_search"]
@@ -48,6 +49,12 @@ FAULTS = [
     (["_probe_and_search"], "nprobe", lambda _: -1, "nprobe must be at least 0, got -1"),
     (INDEX_SEARCHES, "ids", lambda x: x[1:], r"ids must .* of 300 .* int64 \[299\]"),
     (INDEX_SEARCHES, "count", lambda _: -1, "count must be 0 to 300, got -1"),
+    (["_search_pq_codes"], "refine", lambda _: -1, "refine must be at least 0, got -1"),
+    (REFINING, "vectors", torch.Tensor.float, "vectors must be float16 or uint8 .* got float32"),
+    (REFINING, "vector_scales", lambda x: x[1:], r"vector_scales must .* of 300 .* \[299\]"),
+    (REFINING, "vector_center", lambda x: x[1:], r"vector_center must .* of 16 .* \[15\]"),
+    (["_refine"], "rows", lambda x: x[1:], r"rows must .* got int64 \[3, 50\]"),
+    (["_rotate"], "x", lambda x: x[:, 1:], r"x must .* of 16 .* got float32 \[4, 15\]"),
     (SCALAR, "bits", lambda _: 5, "bits must be 4 or 8, got 5"),
     (SCALAR[1:], "codes", lambda x: x[:, 1:], r"codes must .* of 8 .* got uint8 \[\d+, 7\]"),
     (SCALAR[1:], "scales", lambda x: x[1:], "scales must have one entry for each row of codes"),

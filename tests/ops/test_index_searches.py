@@ -9,16 +9,21 @@ from torch.nn.functional import pad
 
 import reference
 from ops.checks import assert_top_k, assert_within, holds_integers, rounding_slack
-from ops.inputs import KINDS, both_metrics, cases, shifted
+from ops.inputs import KINDS, METRICS, cases, every_metric, shifted
 from ops.scans import assert_forced_scan_ran, counting
 from ops.searches import Search, search_arguments
-from ops.test_search import FEW, MANY, few_and_many, with_metrics_in_turn
+from ops.test_search import FEW, MANY, few_and_many
 
 INDEX_SEARCHES = ["_search_pq_codes", "_search_points", "_search_scalar_codes"]
 ROWS = ["pq", "points", "scalar8", "scalar4"]
 every_layout = pytest.mark.parametrize("layout", ["flat", "inverted"])
 every_kind = pytest.mark.parametrize("kind", ROWS)
 scalar_kinds = pytest.mark.parametrize("kind", ROWS[2:])
+
+
+def with_metrics_in_turn(values):
+    pairs = [(case, METRICS[number // 2 % 3]) for number, case in enumerate(values)]
+    return pytest.mark.parametrize(("case", "metric"), pairs, ids=str)
 
 
 def stored_as(kind, codebook, codes):
@@ -58,24 +63,32 @@ def check_index_search(kind, layout, case, metric, device):
             queries, *stored, ids, *lists, k, metric, mask
         )
 
+    if metric == "cosine":
+        queries = torch.ops.torchpq._normalize(queries)
+    by_sums = metric.replace("cosine", "ip")
     bounds = torch.tensor([[0], [count]])
     probes = torch.zeros(case.q, 1, dtype=torch.int64, device=device)
     if layout == "inverted":
         bounds, probes = (
             (starts, ends),
-            torch.ops.torchpq.knn(queries, centroids, case.nprobe, metric)[1],
+            torch.ops.torchpq.knn(queries, centroids, case.nprobe, by_sums)[1],
         )
     offsets = centroids
     if centroids is None or kind == "points":
         offsets = rows.new_zeros(len(bounds[0]), rows.shape[1])
 
-    def score(queries, offsets, rows):
+    def score(metric, queries, offsets, rows):
         return reference.ivf_scores(queries, probes, offsets, rows, *bounds, metric)
 
     floats = queries, offsets, rows
-    wanted = score(*floats)
-    magnitudes = wanted if metric == "l2" else score(*(x.abs() for x in floats))
-    slack = rounding_slack(magnitudes, queries.shape[1], holds_integers(*floats))
+    wanted = score(metric, *floats)
+    magnitudes = wanted if metric == "l2" else score("ip", *(x.abs() for x in floats))
+    if metric == "cosine":
+        lengths = score("l2", torch.zeros_like(queries), offsets, rows).sqrt()
+        magnitudes = magnitudes / lengths + wanted.abs()
+    slack = rounding_slack(
+        magnitudes, queries.shape[1], metric != "cosine" and holds_integers(*floats)
+    )
     wanted = wanted if mask is None else wanted.masked_fill(~mask, math.nan)
     assert_top_k((scores, found), wanted, slack, k, metric)
     assert_within(found_ids, pad(ids, (0, 1), value=-1)[found])
@@ -90,7 +103,14 @@ def test_kinds_of_data(kind, layout, case, metric, backend):
     check_index_search(kind, layout, case, metric, backend)
 
 
-@both_metrics
+@cases(few_and_many(*({"data": kind, "n": 1001} for kind in KINDS)))
+@every_layout
+@pytest.mark.parametrize("kind", ROWS[:3])
+def test_the_cosine_on_kinds_of_data(kind, layout, case, backend):
+    check_index_search(kind, layout, case, "cosine", backend)
+
+
+@every_metric
 @cases([replace(base, data=data, n=2001) for base in (FEW, MANY) for data in ("far", "integers")])
 @every_kind
 def test_rows_around_one_centre(kind, case, metric, backend):
@@ -121,7 +141,8 @@ def test_k_rows_masks_and_dtypes(kind, layout, case, metric, backend):
 
 
 @pytest.mark.cuda
-@with_metrics_in_turn(
+@every_metric
+@cases(
     [
         Search(1, 200_000, 32, 4, data="normal", lists=256, nprobe=32),
         Search(1, 100_000, 8, 2, k=17_000),

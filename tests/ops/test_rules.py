@@ -16,11 +16,12 @@ from ops.checks import FLOATS, assert_within
 from ops.inputs import shifted, strided
 from ops.samples import OPS, PUBLIC_OPS, call, changed, every_op, every_size, sample, tensors_in
 
+SLACK = {"_centroid_means": 1e-6, "_normalize": 1e-6}  # They divide.
+
 
 def assert_as_reference(op, arguments):
     __tracebackhide__ = True
-    slack = 1e-6 if op == "_centroid_means" else 0  # It divides.
-    assert_within(call(op, arguments), call(op, arguments, reference), slack)
+    assert_within(call(op, arguments), call(op, arguments, reference), SLACK.get(op, 0))
 
 
 def test_every_op_has_a_sample():
@@ -69,9 +70,14 @@ def test_leading_dimensions(op, leading, device):
         return x[: torch.Size(leading).numel()].reshape((*leading, *x.shape[1:]))
 
     arguments = sample(op, device)
-    batched = {next(iter(arguments)), "scales" if op == "sq_decode" else "probes"} & set(arguments)
+    batched = {
+        next(iter(arguments)),
+        "scales" if op == "sq_decode" else "probes",
+        "rows",
+        "hashed",
+    } & set(arguments)
     outputs = call(op, arguments | {name: reshaped(arguments[name]) for name in batched})
-    assert_within(outputs, [reshaped(x) for x in call(op, arguments, reference)])
+    assert_within(outputs, [reshaped(x) for x in call(op, arguments, reference)], SLACK.get(op, 0))
 
 
 @every_size

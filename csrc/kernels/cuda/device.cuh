@@ -65,6 +65,12 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Sends for the start of a row that other lanes will read.
+__device__ inline void prefetch_row(const void* row, uint32_t bytes) {
+  for (uint32_t byte = 0; byte < min(bytes, 1024u); byte += 128)
+    prefetch_to_l2(static_cast<const char*>(row) + byte);
+}
+
 // For data that is read once, so that it does not push a table out of the L1 cache.
 __device__ inline uint4 load_past_l1(const uint4* source) {
   uint4 v;

@@ -17,25 +17,32 @@ __device__ float scalar_value(uint32_t word, int i, float scale) {
   return __fmul_rn(__uint_as_float(bits) - (0x1p23f + (1 << (kBits - 1))), scale);
 }
 
-// The place of a value in a row.
-template <int kBits>
-struct ScalarPlace {
-  const uint8_t* row;
-  uint32_t dim;
-  float scale;
+// kWidth values of a row as they are stored: integers, or float16 as 16 bits. Four must start at a
+// multiple of four, in rows that whole_words<4>() accepts.
+template <int kBits, int kWidth>
+struct ScalarPiece {
+  uint32_t word;
+
+  __device__ static ScalarPiece load(const uint8_t* row, uint32_t dim) {
+    using Four = std::conditional_t<kBits == 8, uint32_t, uint16_t>;
+    using Word = std::conditional_t<kWidth == 4, Four, uint8_t>;
+    const uint32_t word = __ldg(reinterpret_cast<const Word*>(row + dim / (8 / kBits)));
+    return {kWidth == 1 && kBits == 4 ? word >> dim % 2 * 4 : word};
+  }
+
+  __device__ float at(int i, float scale) const { return scalar_value<kBits>(word, i, scale); }
 };
 
-// Four values must start at a multiple of four, in rows that whole_words<4>() accepts.
-template <int kWidth, int kBits>
-__device__ Piece<float, kWidth> load_piece(ScalarPlace<kBits> place) {
-  using Four = std::conditional_t<kBits == 8, uint32_t, uint16_t>;
-  using Word = std::conditional_t<kWidth == 4, Four, uint8_t>;
-  uint32_t word = __ldg(reinterpret_cast<const Word*>(place.row + place.dim / (8 / kBits)));
-  if (kWidth == 1 && kBits == 4) word >>= place.dim % 2 * 4;
-  Piece<float, kWidth> piece;
-  for (int i = 0; i < kWidth; ++i) piece.values[i] = scalar_value<kBits>(word, i, place.scale);
-  return piece;
-}
+template <int kWidth>
+struct ScalarPiece<16, kWidth> {
+  Piece<__half, kWidth> halves;
+
+  __device__ static ScalarPiece load(const uint8_t* row, uint32_t dim) {
+    return {load_piece<kWidth>(reinterpret_cast<const __half*>(row) + dim)};
+  }
+
+  __device__ float at(int i, float scale) const { return __fmul_rn(halves[i], scale); }
+};
 
 // Whether every `kValues` values of a row can be read by one aligned load.
 template <int kValues>
@@ -44,10 +51,10 @@ bool whole_words(const ScalarCodes& stored) {
 }
 
 #pragma nv_exec_check_disable
-template <class Body>
+template <int kNarrow = 4, int kWide = 8, class Body>
 __host__ __device__ void with_bits(int bits, const Body& body) {
-  if (bits == 8) return body(std::integral_constant<int, 8>{});
-  body(std::integral_constant<int, 4>{});
+  if (bits == kWide) return body(std::integral_constant<int, kWide>{});
+  body(std::integral_constant<int, kNarrow>{});
 }
 
 }  // namespace torchpq::cuda

@@ -17,6 +17,10 @@ __device__ inline float add_term(float sum, Metric metric, float query, float x)
   return metric == Metric::kIp ? fmaf(query, x, sum) : fmaf(query - x, query - x, sum);
 }
 
+__device__ inline float cosine_of(float product, float squared_length) {
+  return squared_length == 0 ? 0 * product : product / sqrtf(squared_length);
+}
+
 // A row x stands for centroid + x. `centroid` may be null, for zeros.
 struct Query {
   const float* values;

@@ -67,10 +67,11 @@ __global__ void sq_decode_kernel(const __grid_constant__ SqDecode args) {
   const int64_t pieces = format.m / kWidth;
   for (int64_t i = grid_thread(); i < args.rows * pieces; i += grid_threads()) {
     const int64_t row = i / pieces, stored = row * args.step;
-    const ScalarPlace<kBits> place{codes + stored * format.bytes(),
-                                   static_cast<uint32_t>(i - row * pieces) * kWidth,
-                                   scales[stored]};
-    reinterpret_cast<Piece<float, kWidth>*>(args.decoded)[i] = load_piece<kWidth>(place);
+    const auto piece = ScalarPiece<kBits, kWidth>::load(
+        codes + stored * format.bytes(), static_cast<uint32_t>(i - row * pieces) * kWidth);
+    Piece<float, kWidth> decoded;
+    for (int j = 0; j < kWidth; ++j) decoded.values[j] = piece.at(j, scales[stored]);
+    reinterpret_cast<Piece<float, kWidth>*>(args.decoded)[i] = decoded;
   }
 }
 

@@ -8,7 +8,8 @@
 
 namespace torchpq::cuda {
 
-enum class Operands { kFloat16, kBfloat16, kInt8, kBits };
+// kBfloat16 and kInt8Terms start a sum, where tile_product.cuh multiplies them.
+enum class Operands { kFloat16, kBfloat16, kInt8, kInt8Terms, kBits };
 
 #define TORCHPQ_MMA(c, shape)                                                            \
   asm("mma.sync.aligned." shape " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
@@ -22,7 +23,7 @@ __device__ void mma(Sum* sums, uint4 a, uint32_t b0, uint32_t b1) {
     TORCHPQ_MMA("+f", "m16n8k16.row.col.f32.f16.f16.f32");
   } else if constexpr (kOperands == Operands::kBfloat16) {
     TORCHPQ_MMA("+f", "m16n8k16.row.col.f32.bf16.bf16.f32");
-  } else if constexpr (kOperands == Operands::kInt8) {
+  } else if constexpr (kOperands == Operands::kInt8 || kOperands == Operands::kInt8Terms) {
     TORCHPQ_MMA("+r", "m16n8k32.row.col.s32.s8.s8.s32");
   } else {
     TORCHPQ_MMA("+r", "m16n8k256.row.col.s32.b1.b1.s32.and.popc");

@@ -1,5 +1,5 @@
 // Rows of binary codes.
-#include "kernels/cuda/codes.cuh"
+#include "kernels/cuda/byte_rows.cuh"
 #include "kernels/cuda/search/driver.cuh"
 
 namespace torchpq::cuda {
@@ -8,64 +8,13 @@ __device__ inline int count_differences(uint4 a, uint4 b) {
   return __popc(a.x ^ b.x) + __popc(a.y ^ b.y) + __popc(a.z ^ b.z) + __popc(a.w ^ b.w);
 }
 
-// Codes of any width and alignment, as 16-byte chunks.
-class BinaryCodes {
- public:
-  BinaryCodes(const uint8_t* data, int64_t rows, int64_t bytes)
-      : data_(data),
-        words_(data, rows * bytes),
-        bytes_(static_cast<int>(bytes)),
-        alignment_(bytes % 16 == 0 && aligned(data, 16) ? 16
-                   : bytes % 8 == 0 && aligned(data, 8) ? 8
-                                                        : 1) {}
-
-  __host__ __device__ int chunks() const { return ceil_div(bytes_, 16); }
-  __host__ __device__ int alignment() const { return alignment_; }
-
-  __device__ void open() { words_.open(); }
-  __device__ const uint8_t* row(int64_t index) const { return data_ + index * bytes_; }
-
-  // Zero past the end of the row. kAlignment must not exceed alignment().
-  template <int kAlignment>
-  __device__ uint4 chunk(int64_t index, int chunk) const {
-    const int left = bytes_ - 16 * chunk;
-    if (kAlignment == 16)
-      return left > 0 ? __ldg(reinterpret_cast<const uint4*>(row(index)) + chunk) : uint4{};
-    if (kAlignment == 8) {
-      const uint2* halves = reinterpret_cast<const uint2*>(row(index)) + 2 * chunk;
-      const uint2 front = left > 0 ? __ldg(halves) : uint2{},
-                  back = left > 8 ? __ldg(halves + 1) : uint2{};
-      return {front.x, front.y, back.x, back.y};
-    }
-    const auto word = [&](int i) {
-      const uint32_t kept = __funnelshift_lc(~0u, 0, 8 * max(0, min(left - 4 * i, 4)));
-      return words_.window(8 * (index * bytes_ + 16 * chunk + 4 * i)) & kept;
-    };
-    return {word(0), word(1), word(2), word(3)};
-  }
-
- private:
-  const uint8_t* data_;
-  Words words_;
-  int bytes_;
-  int alignment_;
-};
-
-#pragma nv_exec_check_disable
-template <class Body>
-__host__ __device__ void with_alignment(int alignment, const Body& body) {
-  if (alignment == 16) return body(std::integral_constant<int, 16>{});
-  if (alignment == 8) return body(std::integral_constant<int, 8>{});
-  body(std::integral_constant<int, 1>{});
-}
-
 template <int kAlignment>
 struct HammingScorer : Scorer {
-  BinaryCodes queries;
-  BinaryCodes codes;
+  ByteRows queries;
+  ByteRows codes;
   int lanes;
 
-  HammingScorer(const BinaryCodes& queries, const BinaryCodes& codes)
+  HammingScorer(const ByteRows& queries, const ByteRows& codes)
       : queries(queries),
         codes(codes),
         lanes(power_of_two(ceil_div(codes.chunks(), 2), 1, kWarp)) {}
@@ -99,11 +48,11 @@ struct HammingScorer : Scorer {
 struct BinaryRows {
   static constexpr int kStepBits = 256;
 
-  BinaryCodes codes;
+  ByteRows codes;
 
   template <int kAlignment>
   struct Decoder {
-    const BinaryCodes& codes;
+    const ByteRows& codes;
 
     __device__ uint4 fetch(int64_t row, int chunk) const {
       return codes.chunk<kAlignment>(row, chunk / 4 * 2 + chunk % 2);
@@ -129,20 +78,23 @@ struct BinaryRows {
 // start is the count that is needed, and the terms, as signed bytes, take it off.
 struct HammingBound {
   using Sum = int;
-  static constexpr Operands kOperands = Operands::kBits, kTermOperands = Operands::kInt8;
+  static constexpr Operands kOperands = Operands::kBits, kTermOperands = Operands::kInt8Terms;
   static constexpr int kNoMerit = -1;
   static constexpr uint32_t kHopelessStart = 4 * 127 * 128;  // above padded_bits
 
   uint32_t padded_bits;
 
+  HammingBound for_pass(const Workspace&, bool) const { return *this; }
   __device__ static float squares(uint4) { return 0; }
+  __device__ static void weigh(auto&, const uint4*) {}
 
   // Weights of -1 and -128. The third word takes kHopelessStart off a row that is not real.
-  __device__ static uint4 row_term(float, bool real, bool) {
+  __device__ static uint4 row_term(float, int, bool real) {
     return {0x80ff, 0x80808080, real ? 0 : 0x80808080, 0};
   }
 
-  __device__ static uint4 query_term(uint32_t start) {
+  __device__ static uint4 query_term(Entry entry) {
+    const uint32_t start = entry.start;
     return {start % 128 | start / 128 % 4 << 8, start / 512 * 0x01010101, 0x7f7f7f7f, 0};
   }
 
@@ -222,7 +174,7 @@ StoredDistances store_distances(CudaContext& context, const Problem& problem,
 }
 
 // A thread a chunk.
-__global__ void prepare_queries_kernel(BinaryCodes queries, int64_t first_query, int64_t count,
+__global__ void prepare_queries_kernel(ByteRows queries, int64_t first_query, int64_t count,
                                        const __grid_constant__ Workspace workspace) {
   const int index = static_cast<int>(grid_thread()), chunks = 4 * workspace.plan.steps;
   const int query = index / chunks, chunk = index % chunks;
@@ -237,7 +189,7 @@ __global__ void prepare_queries_kernel(BinaryCodes queries, int64_t first_query,
 
 // The Operand of driver.cuh.
 struct BinaryQueries {
-  BinaryCodes codes;
+  ByteRows codes;
   int64_t steps;
 
   HammingBound bound() const { return {static_cast<uint32_t>(steps * BinaryRows::kStepBits)}; }
@@ -251,8 +203,8 @@ struct BinaryQueries {
 
 struct BitKind {
   const Job& job;
-  BinaryCodes queries;
-  BinaryCodes codes;
+  ByteRows queries;
+  ByteRows codes;
   bool stores;
   RowCosts costs;
   double rival_cycles;

@@ -1,5 +1,7 @@
 // Rows that are stored as they are.
+#include "kernels/cuda/search/cosine.cuh"
 #include "kernels/cuda/search/driver.cuh"
+#include "kernels/cuda/search/stored_grades.cuh"
 #include "kernels/cuda/search/float_bound.cuh"
 
 namespace torchpq::cuda {
@@ -10,14 +12,17 @@ struct PointScorer : Scorer {
   const T* points;
   bool fours;
   int lanes;
+  bool is_cached;
 
-  PointScorer(const FloatQueries& queries, const T* points)
+  PointScorer(const FloatQueries& queries, const T* points, bool is_cached)
       : queries(queries),
         points(points),
         fours(queries.in_fours() && in_fours(points, queries.dim)),
-        lanes(lanes_for_row(queries.dim, fours)) {}
+        lanes(lanes_for_row(queries.dim, fours)), is_cached(is_cached) {}
 
   __device__ Grade grade(int64_t query, int, uint32_t row, int rows) const {
+    if (!is_cached && lane_id() < rows)
+      prefetch_row(points + uint64_t{row} * queries.dim, queries.dim * sizeof(T));
     return grade_rows(queries, query, rows, lanes, fours, [&](const auto& part) {
       return [&](int holder) {
         const T* point = points + uint64_t{__shfl_sync(kAllLanes, row, holder)} *
@@ -78,34 +83,58 @@ class PointRows {
 struct PointKind {
   const Job& job;
   FloatQueries queries;
+  std::optional<FloatQueries> origin;
   Floats points;
   Padding padding;
+  bool is_cached;  // whether the L2 cache holds all rows
+  bool stores;
   RowCosts costs;
   double rival_cycles;
 
   PointKind(const Job& job, const Search& args, const Points& rows)
       : job(job),
         queries(args, rows.dim),
+        origin(origin_for(job.context, queries)),
         points(rows.values),
         padding(queries.dim, queries.dim, queries.dim) {
-    const double row = 1 + rows.dim * (points.dtype == Dtype::kFloat32 ? 6 : 4) / 64.0;
+    const int64_t bytes = rows.dim * (points.dtype == Dtype::kFloat32 ? 4 : 2);
+    const double from_cache = 1 + (bytes + 2 * rows.dim) / 64.0;
+    is_cached = args.lists.rows * bytes <= 32 << 20;
+    const double row = is_cached ? from_cache : from_cache + bytes / 10.0;
     costs = {.exact_row = row,
-             .rescore_row = 2 * row,
-             .decode_row = 2 * row,
+             .rescore_row = 2 * from_cache,
+             .decode_row = from_cache + row,
              .steps = padding.steps(),
              .vector_per_pair = queries.vector_per_pair(job.problem.lists)};
-    rival_cycles = exact_scan_cycles(job.problem, costs);
+    if (origin) costs = for_cosine(costs);
+    stores = StoredGrades::suits(job.problem, costs);
+    rival_cycles = stores ? StoredGrades::cycles(job.device, job.problem, costs,
+                                                 (origin ? 2 : 1) * (1 + rows.dim / 24.0))
+                          : exact_scan_cycles(job.problem, costs);
   }
 
-  void with_scorer(bool, const auto& body) const {
-    with_elements(points, [&](const auto* data) { body(costs, PointScorer(queries, data)); });
+  void with_scorer(bool is_alone, const auto& body) const {
+    with_own_scorer([&](const auto& scorer) {
+      if (is_alone && stores && tune("STORE", 1)) return body(StoredGrades::kCosts, store_grades(job, scorer));
+      body(costs, scorer);
+    });
   }
 
   void with_estimates(const BoundedPlan&, const auto& body) const {
     const Sample sample{points, job.problem.lists.rows, queries.dim};
-    const Frame frame = measure_frame(job.context, sample, padding);
-    with_scorer(false, [&](const RowCosts&, const auto& scorer) {
-      body(NarrowedQueries{queries, frame}, PointRows(points, frame), scorer);
+    NarrowedQueries narrowed{queries, measure_frame(job.context, sample, padding)};
+    with_elements(points, [&](const auto* data) {
+      if (origin) narrowed.lengths = measure_rows(job, PointScorer(*origin, data, is_cached));
+    });
+    with_own_scorer(
+        [&](const auto& scorer) { body(narrowed, PointRows(points, narrowed.frame), scorer); });
+  }
+
+ private:
+  void with_own_scorer(const auto& body) const {
+    with_elements(points, [&](const auto* data) {
+      with_any_metric(
+          queries, origin, [&](const auto& of) { return PointScorer(of, data, is_cached); }, body);
     });
   }
 };

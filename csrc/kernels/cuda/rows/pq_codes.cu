@@ -1,6 +1,7 @@
 // Rows that are stored as product-quantization codes.
 #include <tuple>
 
+#include "kernels/cuda/search/cosine.cuh"
 #include "kernels/cuda/search/driver.cuh"
 #include "kernels/cuda/search/float_bound.cuh"
 #include "kernels/cuda/tables.cuh"
@@ -65,6 +66,7 @@ struct TableScorer : Scorer {
   Table table;
   Codes codes;
   float centroid_score = 0;
+  int first_entry;  // in shared memory. open() sets it, so that the compiler sees a constant.
 
   TableScorer(const FloatQueries& queries, const Codebook& book, const Codes& codes)
       : queries(queries), table(book, queries.values, queries.centroids), codes(codes) {}
@@ -73,7 +75,9 @@ struct TableScorer : Scorer {
     return round_up<int>(table.entries() * sizeof(float), 16);
   }
 
-  __device__ void open() { codes.open(); }
+  __device__ void open() { codes.open(), first_entry = 0; }
+  __device__ void use_shared_from(int byte) { first_entry = byte / sizeof(float); }
+  __device__ float* entries() const { return dynamic_shared<float>() + first_entry; }
 
   // No further than the L2 cache: L1 barely holds the codebook.
   __device__ void prefetch(RowRange rows) const {
@@ -89,14 +93,14 @@ struct TableScorer : Scorer {
       centroid_score = score_row<1>(own, centroid, 0, queries.dim, kWarp);
       if (!new_query) return;
     }
-    table.build(own, dynamic_shared<float>());
+    table.build(own, entries());
     __syncthreads();
   }
 
   // A warp goes through its rows from the last, one at a time, so it asks for the next ones early.
   __device__ Grade grade(int64_t, int, uint32_t row, int) const {
     prefetch_to_l2(codes.data + codes.start_of(row - min(row, blockDim.x)));
-    return queries.grade(centroid_score + Table::look_up(dynamic_shared<float>(), codes, row));
+    return queries.grade(centroid_score + Table::look_up(entries(), codes, row));
   }
 };
 
@@ -254,6 +258,7 @@ class CodeRows {
 struct CodeKind {
   const Job& job;
   FloatQueries queries;
+  std::optional<FloatQueries> origin;
   Codebook book;
   Codes codes;
   NarrowLayout layout;
@@ -265,11 +270,13 @@ struct CodeKind {
   CodeKind(const Job& job, const Search& args, const PqCodes& rows)
       : job(job),
         queries(args, rows.codebook.dim()),
+        origin(origin_for(job.context, queries)),
         book(rows.codebook),
         codes(rows.codes, args.lists.rows, rows.format),
         layout(book, codes),
         banked(BankedTable::suits(book, codes)) {
-    const RowCosts direct = codeword_costs(), tabled = with_table(direct);
+    RowCosts direct = codeword_costs(), tabled = with_table(direct);
+    if (origin) direct = for_cosine(direct), tabled = for_cosine(tabled);
     const int64_t table_bytes =
         tabled.adc_bytes + Selection::shared_bytes(ExactScan::kSmallestRound, ExactScan::kThreads);
     by_table = table_bytes <= job.device.block_shared_bytes &&
@@ -280,23 +287,33 @@ struct CodeKind {
   }
 
   void with_scorer(bool, const auto& body) const {
-    if (!by_table) return body(costs, CodewordScorer(queries, book, codes));
-    if (banked) return body(costs, TableScorer<BankedTable>(queries, book, codes));
-    body(costs, TableScorer<PlainTable>(queries, book, codes));
+    with_maker(by_table, [&](const auto& scorer_of) {
+      with_any_metric(queries, origin, scorer_of, [&](const auto& scorer) { body(costs, scorer); });
+    });
   }
 
   void with_estimates(const BoundedPlan& plan, const auto& body) const {
     const Sample sample{{book.data, Dtype::kFloat32}, book.ksub, static_cast<int>(book.dsub)};
-    const Frame frame = measure_frame(job.context, sample, layout.padding);
-    const CodeRows rows(job.context, book, codes, layout, frame);
-    const auto scan = [&](const RowCosts&, const auto& scorer) {
-      body(NarrowedQueries{queries, frame}, rows, scorer);
-    };
-    if (plan.rescoring.by_table) return with_scorer(false, scan);
-    scan(costs, CodewordScorer(queries, book, codes));
+    NarrowedQueries narrowed{queries, measure_frame(job.context, sample, layout.padding)};
+    const CodeRows rows(job.context, book, codes, layout, narrowed.frame);
+    with_maker(by_table, [&](const auto& scorer_of) {
+      if (origin) narrowed.lengths = measure_rows(job, scorer_of(*origin));
+    });
+    with_maker(plan.rescoring.by_table, [&](const auto& scorer_of) {
+      with_any_metric(queries, origin, scorer_of,
+                      [&](const auto& scorer) { body(narrowed, rows, scorer); });
+    });
   }
 
  private:
+  // Calls body with a function from queries to their scorer.
+  void with_maker(bool has_table, const auto& body) const {
+    if (!has_table) return body([&](const auto& of) { return CodewordScorer(of, book, codes); });
+    if (banked)
+      return body([&](const auto& of) { return TableScorer<BankedTable>(of, book, codes); });
+    body([&](const auto& of) { return TableScorer<PlainTable>(of, book, codes); });
+  }
+
   RowCosts codeword_costs() const {
     const int64_t steps = layout.padding.steps();
     const double row = 4 + book.m / 2.0 + book.dim() * (book.dsub % 4 == 0 ? 0.25 : 0.6);
@@ -313,7 +330,7 @@ struct CodeKind {
     costs.adc_bytes = round_up<int64_t>(book.m * book.ksub * sizeof(float), 16);
     const double table = book.ksub * book.dim() / 12.0;
     costs.exact_row = 0.5 + book.m * (banked || book.ksub <= kWarp ? 0.06 : 0.125);
-    costs.exact_list = 800 + table / (queries.metric == Metric::kL2
+    costs.exact_list = 800 + table / (queries.metric == Metric::kL2 || origin
                                           ? 1
                                           : std::max<int64_t>(job.problem.lists.nprobe, 1));
     // A large table leaves little room for other blocks and for the L1 cache.

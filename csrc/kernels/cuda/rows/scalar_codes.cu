@@ -1,47 +1,14 @@
 // Rows that are stored as scalar codes.
 #include "kernels/codec.h"
-#include "kernels/cuda/scalar_rows.cuh"
+#include "kernels/cuda/rows/scalar/integer_scan.cuh"
+#include "kernels/cuda/search/cosine.cuh"
+#include "kernels/cuda/search/scaled_scorer.cuh"
 #include "kernels/cuda/search/driver.cuh"
 #include "kernels/cuda/search/float_bound.cuh"
 
 namespace torchpq::cuda {
 
-template <int kBits>
-struct ScalarScorer : Scorer {
-  static constexpr int kResidentBlocks = 1;
-
-  FloatQueries queries;
-  ScalarCodes stored;
-  uint32_t bytes;
-  bool fours;
-  int lanes;
-
-  ScalarScorer(const FloatQueries& queries, const ScalarCodes& stored)
-      : queries(queries),
-        stored(stored),
-        bytes(static_cast<uint32_t>(stored.format.bytes())),
-        fours(queries.in_fours() && whole_words<4>(stored)),
-        lanes(lanes_for_row(queries.dim, fours)) {}
-
-  __device__ Grade grade(int64_t query, int list, uint32_t row, int rows) const {
-    const float scale = __ldg(stored.scales + row);
-    // The lanes take their rows in turn, so each first sends for its own.
-    for (uint32_t byte = 0; byte < min(bytes, 1024u); byte += 128)
-      prefetch_to_l2(stored.codes + uint64_t{row} * bytes + byte);
-    return grade_rows(queries, query, rows, lanes, fours, [&](const auto& part) {
-      return [&](int holder) {
-        const uint8_t* codes = stored.codes + uint64_t{__shfl_sync(kAllLanes, row, holder)} * bytes;
-        const float its_scale = __shfl_sync(kAllLanes, scale, holder);
-        const float* centroid = queries.at(query, __shfl_sync(kAllLanes, list, holder)).centroid;
-        return part.score(centroid, queries.metric, [&](int i) {
-          return ScalarPlace<kBits>{codes, static_cast<uint32_t>(part.dims[i]), its_scale};
-        });
-      };
-    });
-  }
-};
-
-// Narrows the codes' values for the tensor cores.
+// Narrows the codes' values for the bounded scan, which serves a large k and very wide rows.
 class ScalarRows {
  public:
   ScalarRows(const ScalarCodes& stored, const Frame& frame)
@@ -53,10 +20,7 @@ class ScalarRows {
 
   __device__ void open() { narrowing_.open(); }
   __device__ void share_table(uint4*) {}
-  __device__ void prefetch(int row) const {
-    for (uint32_t byte = 0; byte < min(bytes_, 1024u); byte += 128)
-      prefetch_to_l2(codes_of(row) + byte);
-  }
+  __device__ void prefetch(int row) const { prefetch_row(codes_of(row), bytes_); }
 
   template <class Body>
   __device__ void with_decoder(const Body& body) const {
@@ -120,6 +84,7 @@ struct ScalarKind {
   ScalarCodes stored;
   Padding padding;
   RowCosts costs;
+  std::optional<IntegerPlan> integers;
   double rival_cycles;
 
   ScalarKind(const Job& job, const Search& args, const ScalarCodes& rows)
@@ -127,19 +92,26 @@ struct ScalarKind {
         queries(args, rows.format.m),
         stored(rows),
         padding(queries.dim, queries.dim, queries.dim) {
-    const double row = 2 + queries.dim / 8.0;
+    const double row = 6 + queries.dim / 11.0;
     costs = {.exact_row = row,
              .exact_list = 100,
-             .rescore_row = 1.5 * row,
-             .decode_row = row,
+             .rescore_row = 2 * row,
+             .decode_row = 3 * row,
              .steps = padding.steps(),
-             .vector_per_pair = queries.vector_per_pair(job.problem.lists)};
+             .vector_per_pair = queries.vector_per_pair(job.problem.lists),
+             .measure_row = queries.is_cosine ? row : 0};
     rival_cycles = exact_scan_cycles(job.problem, costs);
+    integers = plan_integer_scan(job, rows.format, costs, rival_cycles);
+    if (integers) rival_cycles = integers->cycles;
+  }
+
+  QueryList own_scan() const {
+    return integers ? integer_scan(job, *integers, queries, stored) : QueryList{};
   }
 
   void with_scorer(bool, const auto& body) const {
     with_bits(stored.format.bits,
-              [&](auto bits) { body(costs, ScalarScorer<bits>(queries, stored)); });
+              [&](auto bits) { body(costs, ScaledScorer<bits>(queries, stored)); });
   }
 
   void with_estimates(const BoundedPlan&, const auto& body) const {
@@ -147,10 +119,13 @@ struct ScalarKind {
     const int64_t rows = job.problem.lists.rows, count = std::min(rows, kSampled);
     float* sample = job.context.scratch<float>(count * queries.dim);
     sq_decode(job.context, {stored, count, rows / count, sample});
-    const Frame frame =
-        measure_frame(job.context, {{sample, Dtype::kFloat32}, count, queries.dim}, padding);
-    with_scorer(false, [&](const RowCosts&, const auto& scorer) {
-      body(NarrowedQueries{queries, frame}, ScalarRows(stored, frame), scorer);
+    NarrowedQueries narrowed{
+        queries,
+        measure_frame(job.context, {{sample, Dtype::kFloat32}, count, queries.dim}, padding)};
+    const auto origin = origin_for(job.context, queries);
+    with_bits(stored.format.bits, [&](auto bits) {
+      if (origin) narrowed.lengths = measure_rows(job, ScaledScorer<bits>(*origin, stored));
+      body(narrowed, ScalarRows(stored, narrowed.frame), ScaledScorer<bits>(queries, stored));
     });
   }
 };

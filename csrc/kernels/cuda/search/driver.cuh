@@ -4,6 +4,8 @@
 //   with_estimates(plan, body)        calls body(Operand, Rows of product_pass.cuh, Scorer)
 //   with_scorer(is_alone, body)       calls body(RowCosts, Scorer), for an exact scan that is alone
 //                                     or follows a bounded one
+//   QueryList own_scan()              optional: a third scan, if it is the fastest. It returns what
+//                                     it leaves to the exact scan, and rival_cycles counts it.
 // An Operand is the queries as the tensor cores take them:
 //   bound()                           the Bound of product_pass.cuh
 //   prepare(context, batch, first_query, workspace)  writes a batch's vectors and enters its pairs
@@ -18,7 +20,8 @@
 namespace torchpq::cuda {
 
 template <class Rows, class Bound>
-void run_pass(CudaContext& context, const ProductPass& pass, const Rows& rows, const Bound& bound) {
+void run_pass(CudaContext& context, const ProductPass& pass, const Rows& rows, const Bound& any) {
+  const Bound bound = any.for_pass(pass.workspace, pass.sample);
   const RowTiles& of_rows = pass.workspace.plan.row_tiles;
   const QueryTiles& of_queries = pass.workspace.plan.query_tiles;
   if (pass.sample || of_queries.capacity == 0)
@@ -43,12 +46,9 @@ QueryList bounded_scan(const Job& job, const BoundedPlan& plan, const Operand& q
   tally("rescored_by_table", plan.rescoring.by_table);
   const Workspace workspace(context, problem, plan);
   for (int64_t first = 0; first < problem.queries; first += plan.batch) {
-    Problem batch = problem;
-    batch.queries = std::min(plan.batch, problem.queries - first);
-    if (!batch.lists.flat()) batch.lists.probes += first * batch.lists.nprobe;
-
+    const Problem batch = problem.batch(first, plan.batch);
     workspace.clear(context, first == 0);
-    group_pairs(context, batch, plan, workspace.grouping);
+    group_pairs(context, batch, workspace.grouping);
     queries.prepare(context, batch, first, workspace);
     run_pass(context, {batch, workspace, true}, rows, bound);
     launch(context, set_thresholds_kernel<decltype(bound)>, thread_each(batch.queries * kWarp),
@@ -56,7 +56,7 @@ QueryList bounded_scan(const Job& job, const BoundedPlan& plan, const Operand& q
     run_pass(context, {batch, workspace, false}, rows, bound);
     rescore(context, device, batch, workspace, first, scorer);
     if (is_counting)
-      workspace.tally_batch(context, batch.queries, first + plan.batch >= problem.queries);
+      workspace.tally_batch(context, batch.queries);
   }
   return workspace.unsettled;
 }
@@ -75,9 +75,13 @@ void drive(CudaContext& context, const Search& args, const Stored& stored) {
   if (plan) {
     kind.with_estimates(*plan,
                         [&](const auto&... parts) { left = bounded_scan(job, *plan, parts...); });
+  } else if constexpr (requires { kind.own_scan(); }) {
+    left = kind.own_scan();
   }
-  tally("exact", !plan);
-  kind.with_scorer(!plan, [&](const RowCosts& costs, const auto& scorer) {
+  const bool is_alone = left.count == nullptr;
+  tally("exact", is_alone);
+  if (is_counting && !is_alone) tally("fell_back", fetched(context, left.count, 1)[0]);
+  kind.with_scorer(is_alone, [&](const RowCosts& costs, const auto& scorer) {
     exact_scan(job, costs, scorer, left);
   });
   if (!args.top.sorted) order_by_row(job, args.top);

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kMostMergeThreads)
 
 }  // namespace
 
-ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list, int scorer_bytes) {
+ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list, int scorer_bytes, int resident_blocks) {
   const Device& device = job.device;
   const Problem& problem = job.problem;
   const Lists& lists = problem.lists;
@@ -39,15 +39,15 @@ ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list,
 
   // A part must repay its start, and discard most of its rows. Lists differ in length, so they are
   // dealt out finer than a flat scan, and split as if each were twice the mean.
-  constexpr double kPartCycles = 2500, kMergeCycles = 8000;
-  const int block_budget = device.processors * (lists.flat() ? 2 : 4);
+  constexpr double kPartCycles = 2500;
+  const int block_budget = device.processors * (lists.flat() ? 2 : tune("WAVES", 2) * resident_blocks);
   const double shortest = std::ceil((kPartCycles + costs.exact_list) / costs.exact_row);
   const double slices =
       lists.flat() ? lists.rows / shortest : std::ceil(2 * lists.mean_rows() / shortest);
   const double parts =
       std::min(lists.nprobe * slices, lists.nprobe * lists.mean_rows() / (4.0 * k));
   const bool splits =
-      lists.nprobe * (costs.exact_list + lists.mean_rows() * costs.exact_row) > kMergeCycles;
+      lists.nprobe * (costs.exact_list + lists.mean_rows() * costs.exact_row) > ExactScan::kMergeCycles;
   const int most_parts = splits ? static_cast<int>(std::clamp<double>(parts, 1, block_budget)) : 1;
 
   ExactScan scan{problem,    list,

@@ -11,6 +11,7 @@ namespace torchpq::cuda {
 struct ExactScan {
   static constexpr int kThreads = 512;
   static constexpr int kSmallestRound = 256, kLargestRound = 16384;
+  static constexpr double kMergeCycles = 8000;  // that a query must cost to be worth splitting
 
   Problem problem;
   QueryList list;
@@ -44,7 +45,7 @@ struct ExactScan {
 };
 
 // Sizes the first round and allocates for it.
-ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list, int scorer_bytes);
+ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list, int scorer_bytes, int resident_blocks);
 
 // Combines the blocks' partial results, if queries were split.
 void merge_parts(CudaContext& context, const ExactScan& scan);
@@ -135,7 +136,7 @@ __global__ void __launch_bounds__(ExactScan::kThreads, Scorer::kResidentBlocks)
 template <class Scorer>
 void exact_scan(const Job& job, const RowCosts& costs, const Scorer& scorer, QueryList list) {
   const auto& [context, device, problem] = job;
-  ExactScan scan = plan_exact_scan(job, costs, list, scorer.shared_bytes());
+  ExactScan scan = plan_exact_scan(job, costs, list, scorer.shared_bytes(), Scorer::kResidentBlocks);
   const int64_t k = problem.results.k,
                 found_at_most = std::clamp<int64_t>(problem.lists.rows, 1, k);
   // A list is mostly empty, so it gets only as many blocks as run at once.

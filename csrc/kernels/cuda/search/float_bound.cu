@@ -45,7 +45,8 @@ struct PairLane {
     });
     squared = sum_over_lanes(squared, kPairLanes);
     magnitude = sum_over_lanes(magnitude, kPairLanes);
-    const float shrink = sqrtf(squared) / FloatBound::kQueryLength, unit = shrink / scale;
+    const float length = job.queries.is_cosine ? 1 : sqrtf(squared);
+    const float shrink = length / FloatBound::kQueryLength, unit = shrink / scale;
     const float error = fmaf(magnitude, 0x1p-24f * (job.frame.positions / 4 + 48), FLT_MIN);
     terms = {sum_over_lanes(product, kPairLanes), error, unit, 0};
     if (vector >= 0) {

@@ -10,13 +10,19 @@ struct FloatQueries {
   const float* values;     // (queries, dim)
   const float* centroids;  // (lists, dim), or null
   int dim;
-  Metric metric;
+  Metric metric;  // of the sums: kIp for the cosine
+  bool is_cosine;
+
+  FloatQueries(const float* values, const float* centroids, int64_t dim, Metric metric)
+      : values(values),
+        centroids(centroids),
+        dim(narrow_size(dim, "the width of the rows")),
+        metric(metric == Metric::kCosine ? Metric::kIp : metric),
+        is_cosine(metric == Metric::kCosine) {}
 
   FloatQueries(const Search& args, int64_t dim)
-      : values(static_cast<const float*>(args.queries)),
-        centroids(args.lists.centroids),
-        dim(narrow_size(dim, "the width of the rows")),
-        metric(args.metric) {}
+      : FloatQueries(static_cast<const float*>(args.queries), args.lists.centroids, dim,
+                     args.metric) {}
 
   // An l2 query loses each list's centroid. A flat search has one pair a query either way.
   bool vector_per_pair(const Lists& lists) const { return metric == Metric::kL2 || lists.flat(); }

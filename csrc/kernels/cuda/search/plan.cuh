@@ -8,7 +8,7 @@
 namespace torchpq::cuda {
 
 // The bounded scan multiplies vectors in steps of four 16-byte chunks.
-constexpr int kStepBytes = 64;
+constexpr int kStepBytes = 64, kStepWords = kStepBytes / 4;
 constexpr int kStageSteps = 4;       // that a lane holds in registers at once
 constexpr int kOperandVectors = 64;  // that a warpgroup, four warps, multiplies with a tile
 constexpr int kWarpgroup = 4 * kWarp;
@@ -21,6 +21,10 @@ constexpr int kQueriesAtOnce = 128, kQueryGranule = 32, kMostTileQueries = 1024;
 constexpr int kQueuedHits = 128;  // a warp
 constexpr int kHitQueueBytes = kQueryTileThreads / kWarp * kQueuedHits * sizeof(uint32_t);
 
+// Within a step of a query, word 4i + t lies at 4t + i, so that lane t of a tensor-core operand
+// loads its four words at once.
+constexpr int place_in_step(int word) { return word % 4 * 4 + word / 4; }
+
 // What one kind of row costs, in cycles of one multiprocessor.
 struct RowCosts {
   double exact_row;    // a row in the exact scan
@@ -31,6 +35,7 @@ struct RowCosts {
   bool vector_per_pair = true;  // or one a query, which its pairs share
   int64_t table_bytes = 0;      // that decoding gathers from
   int64_t adc_bytes = 0;  // of the table that the exact scan builds on entering a list, if any
+  double measure_row = 0;  // a row's length, where the bounded scan needs them all first
 };
 
 // One pass of the bounded scan. Its work comes in items of some of a list's rows by some of its

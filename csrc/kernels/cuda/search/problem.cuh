@@ -32,7 +32,7 @@ class Results {
  public:
   Results(const TopK& top, Metric metric)
       : k(top.k),
-        metric_(metric),
+        metric_(metric == Metric::kCosine ? Metric::kIp : metric),
         scores_(static_cast<uint32_t*>(top.scores)),
         indices_(top.indices),
         row_ids_(top.row_ids),
@@ -85,6 +85,11 @@ struct Problem {
   const bool* mask;
   Results results;
 
+  // At most `most` queries, from `first` on. Results keep their places.
+  Problem batch(int64_t first, int64_t most) const {
+    return {std::min(most, queries - first), {lists.from_query(first)}, mask, results};
+  }
+
   __device__ bool allows(int64_t row) const { return mask == nullptr || mask[row]; }
 };
 
@@ -99,6 +104,8 @@ struct Job {
 struct QueryList {
   int64_t* queries = nullptr;
   unsigned* count = nullptr;
+
+  __device__ void append(int64_t query) const { queries[atomicAdd(count, 1)] = query; }
 };
 
 // A scorer gives the exact grades of rows; each thread owns a copy. It replaces these defaults, and
@@ -110,6 +117,7 @@ struct Scorer {
 
   __host__ __device__ int shared_bytes() const { return 0; }
   __device__ void open() {}
+  __device__ void use_shared_from(int /*byte*/) {}
 
   // By the whole block, before rows of one list.
   __device__ void prefetch(RowRange) const {}

@@ -12,9 +12,11 @@
 // A Bound turns products into "merit", where higher is better. A row and a query each have one more
 // chunk, their term, and the product of those starts the sum.
 //   Sum, kOperands, kTermOperands           the types of the products
+//   Bound for_pass(workspace, sample)       on the host
 //   float squares(uint4 chunk)              a chunk's part of a row's squared length
-//   uint4 row_term(squares, real, sample)
-//   uint4 query_term(start)
+//   uint4 row_term(squares, row, real)
+//   uint4 query_term(entry)
+//   void weigh(sums, row terms of the tile) turns the sample pass's sums into merits
 //   uint32_t start(float4 terms, threshold) from which the merit of every row within the threshold
 //                                           is at least 0, or NaN
 //   Grade sample_grade(merit)               lower for a higher merit. In the sample pass, pairs

@@ -44,7 +44,7 @@ struct QueryTile {
     for (int i = kQueryTileThreads - 1 - threadIdx.x; i < padded; i += kQueryTileThreads) {
       const Entry entry =
           i < pairs ? workspace.entries[item.first_pair + i] : Entry{-1, Bound::kHopelessStart};
-      memory()[i] = bound.query_term(entry.start);
+      memory()[i] = bound.query_term(entry);
       numbers()[i] = entry.query;
     }
     __pipeline_wait_prior(0);

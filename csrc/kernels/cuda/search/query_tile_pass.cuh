@@ -28,8 +28,8 @@ __device__ uint4 decode_rows(const Decoder& decoder, const Bound& bound, const i
   for (int i = 0; i < 2 * kSteps; ++i) squares[i % 2] += Bound::squares(chunks[i]);
 #pragma unroll
   for (int i = 0; i < 2 * kSteps; i += 2) set_step(operands + i, chunks[i], chunks[i + 1]);
-  return term_operand(bound.row_term(sum_over_lanes(squares[0], 4), true, false),
-                      bound.row_term(sum_over_lanes(squares[1], 4), true, false));
+  return term_operand(bound.row_term(sum_over_lanes(squares[0], 4), rows[0], true),
+                      bound.row_term(sum_over_lanes(squares[1], 4), rows[1], true));
 }
 
 // Positions past the list's end repeat its last row.
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kQueryTileThreads, 1)
   const BoundedPlan& plan = workspace.plan;
   // The first warp looks one item ahead.
   const auto find = [&](Item& item, int64_t index) {
-    const Item found = find_item(pass.problem, workspace.grouping, plan, false, index);
+    const Item found = find_item(pass.problem, workspace.grouping, false, index);
     if (lane_id() == 0) item = found;
   };
   if (warp_id() == 0) find(items[0], blockIdx.x);

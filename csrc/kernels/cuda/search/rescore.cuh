@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kMostRescoreThreads, Scorer::kResidentBlocks)
       return results.write(query, 0, results.k, best);
   }
   if (threadIdx.x == 0)
-    workspace.unsettled.queries[atomicAdd(workspace.unsettled.count, 1)] = query;
+    workspace.unsettled.append(query);
 }
 
 template <class Scorer>

@@ -25,7 +25,7 @@ struct RowTile {
 
   // By the whole block. Lane 8c + r of a warp makes chunk c of each step of rows r and r + 8.
   template <class Bound, class Decoder>
-  __device__ void decode(const Decoder& decoder, const Bound& bound, bool sample) const {
+  __device__ void decode(const Decoder& decoder, const Bound& bound) const {
     const int part = lane_id() / 8, stride = blockDim.x / 2;
     const auto chunk = [&](int step) { return 4 * min(step, plan.steps - 1) + part; };
     decltype(decoder.fetch(0, 0)) fetched[kStageSteps][2];
@@ -60,7 +60,7 @@ struct RowTile {
       }
       for (int i = 0; i < 2; ++i) {
         for (const int lanes : {8, 16}) squares[i] += __shfl_xor_sync(kAllLanes, squares[i], lanes);
-        if (part == 0) column[8 * i] = bound.row_term(squares[i], real[i], sample);
+        if (part == 0) column[8 * i] = bound.row_term(squares[i], item.row_at(begin + first + 8 * i), real[i]);
       }
     }
     if (warp_id() < 4) {

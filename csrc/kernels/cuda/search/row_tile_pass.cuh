@@ -83,8 +83,7 @@ __device__ void multiply_tile(const ProductPass& pass, const Bound& bound, const
     typename Bound::Sum sums[kRows / 2];
     Stage operands;
     queries.take(0, operands);
-    const uint4 terms = term_operand(bound.query_term(queries.entry(0).start),
-                                     bound.query_term(queries.entry(1).start));
+    const uint4 terms = term_operand(bound.query_term(queries.entry(0)), bound.query_term(queries.entry(1)));
     multiply_first_stage<Bound>(sums, terms, operands, steps, chunks);
 #pragma unroll 1
     for (int step = kStageSteps; step < steps; step += kStageSteps) {
@@ -93,6 +92,7 @@ __device__ void multiply_tile(const ProductPass& pass, const Bound& bound, const
     }
     queries.look_ahead();
     if (pass.sample) {
+      bound.weigh(sums, dynamic_shared<uint4>());
       record_best(workspace, bound, sums, queries, tile);
     } else {
       hits.write(workspace, tile);
@@ -111,14 +111,14 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1)
   const BoundedPlan& plan = workspace.plan;
   rows.open();
   for (int64_t index = blockIdx.x;; index = next_item) {
-    const Item item = find_item(pass.problem, workspace.grouping, plan, pass.sample, index);
+    const Item item = find_item(pass.problem, workspace.grouping, pass.sample, index);
     if (item.list < 0) return;
     int64_t taken = 0;
     if (threadIdx.x == 0) taken = atomicAdd(&workspace.items_taken[pass.sample], 1);
     for (int begin = item.begin; begin < item.end; begin += plan.row_tiles.rows) {
       const RowTile tile(pass.problem, plan, item, begin);
       QueryStream queries(workspace, item);
-      rows.with_decoder([&](const auto& decoder) { tile.decode(decoder, bound, pass.sample); });
+      rows.with_decoder([&](const auto& decoder) { tile.decode(decoder, bound); });
       tile.prefetch_next(rows);
       __syncthreads();
       if (threadIdx.x == 0) next_item = gridDim.x + taken;

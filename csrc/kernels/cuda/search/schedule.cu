@@ -36,7 +36,7 @@ __global__ void count_pairs_kernel(const __grid_constant__ Problem problem,
 
 // Three blocks: the prefix sums of each pass's items, and of the pairs.
 __global__ void __launch_bounds__(kSumThreads)
-    sum_lists_kernel(const __grid_constant__ Lists lists, const __grid_constant__ BoundedPlan plan,
+    sum_lists_kernel(const __grid_constant__ Lists lists,
                      const __grid_constant__ Grouping grouping) {
   __shared__ int64_t warp_sums[kWarp];
   const bool of_pairs = blockIdx.x == 2;
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kSumThreads)
     int64_t own = 0;
     if (list < lists.count) {
       const int pairs = static_cast<int>(grouping.list_pairs[list * kCounterStride]);
-      own = of_pairs ? pairs : count_items(plan.passes[blockIdx.x], pairs, lists.rows_of(list));
+      own = of_pairs ? pairs : count_items(grouping.passes[blockIdx.x], pairs, lists.rows_of(list));
     }
     const int64_t through = sum_through_lane(own);
     if (lane_id() == kWarp - 1) warp_sums[warp_id()] = through;
@@ -67,12 +67,21 @@ __global__ void __launch_bounds__(kSumThreads)
 
 }  // namespace
 
-void group_pairs(CudaContext& context, const Problem& problem, const BoundedPlan& plan,
-                 const Grouping& grouping) {
+char* Grouping::lay_out(Arena& arena, const Lists& lists, int64_t queries) {
+  if (lists.flat()) return arena.next();
+  arena.take(list_pairs, lists.count * kCounterStride);
+  char* zeroed_end = arena.next();
+  arena.take(pair_ranks, queries * lists.nprobe);
+  arena.take(first_pair, lists.count + 1);
+  for (int64_t*& of_pass : first_item) arena.take(of_pass, lists.count + 1);
+  return zeroed_end;
+}
+
+void group_pairs(CudaContext& context, const Problem& problem,                  const Grouping& grouping) {
   if (problem.lists.flat()) return;
   launch(context, count_pairs_kernel,
          {ceil_div<int64_t>(problem.queries, kCountWarps), kCountWarps * kWarp}, problem, grouping);
-  launch(context, sum_lists_kernel, {3, kSumThreads}, problem.lists, plan, grouping);
+  launch(context, sum_lists_kernel, {3, kSumThreads}, problem.lists, grouping);
 }
 
 }  // namespace torchpq::cuda

@@ -1,6 +1,7 @@
 // The bounded scan's work: (query, list) pairs grouped by list, and cut into items.
 #pragma once
 
+#include "kernels/cuda/search/arena.cuh"
 #include "kernels/cuda/search/plan.cuh"
 
 namespace torchpq::cuda {
@@ -10,10 +11,14 @@ constexpr int kCounterStride = 8;
 
 // All arrays are null for a flat search, where pair i is query i and stays in place.
 struct Grouping {
+  Pass passes[2];
   unsigned* list_pairs;    // (lists, kCounterStride), zeroed: how many pairs each list has
   int* pair_ranks;         // (pairs): the place of each within its list; -1 if skipped or repeated
   int* first_pair;         // (lists + 1)
   int64_t* first_item[2];  // (lists + 1), for each pass
+
+  // What must be zeroed comes first. Returns its end.
+  char* lay_out(Arena& arena, const Lists& lists, int64_t queries);
 
   // A pair's place when they are grouped by list, in no fixed order within one; -1 for none.
   __device__ int place(int pair, int list) const {
@@ -23,8 +28,7 @@ struct Grouping {
   }
 };
 
-void group_pairs(CudaContext& context, const Problem& problem, const BoundedPlan& plan,
-                 const Grouping& grouping);
+void group_pairs(CudaContext& context, const Problem& problem, const Grouping& grouping);
 
 struct Item {
   int list;  // -1 once the work is done
@@ -72,7 +76,7 @@ __device__ inline Item list_item(const Pass& pass, int list, int64_t index, int 
 
 // By a whole warp, which searches the prefix sums 32 ways at a time.
 __device__ inline Item find_item(const Problem& problem, const Grouping& grouping,
-                                 const BoundedPlan& plan, bool sample, int64_t index) {
+                                 bool sample, int64_t index) {
   const Lists& lists = problem.lists;
   const int64_t* first_item = grouping.first_item[sample];
   int list = 0, first_pair = 0, pairs = static_cast<int>(problem.queries);
@@ -87,7 +91,7 @@ __device__ inline Item find_item(const Problem& problem, const Grouping& groupin
     first_pair = grouping.first_pair[list];
     pairs = grouping.first_pair[list + 1] - first_pair;
   }
-  return list_item(plan.passes[sample], list, index, first_pair, pairs, lists.rows_of(list));
+  return list_item(grouping.passes[sample], list, index, first_pair, pairs, lists.rows_of(list));
 }
 
 }  // namespace torchpq::cuda

@@ -62,7 +62,7 @@ __device__ void multiply(Sum (&sums)[kSums], uint4 operand, TileChunks tile) {
 #pragma unroll
   for (int i = 0; i < kSums; i += 8) {
     const uint4 words = load_matrices(own + 32 * i);
-    if constexpr (kOperands == Operands::kBfloat16 || kOperands == Operands::kInt8) {
+    if constexpr (kOperands == Operands::kBfloat16 || kOperands == Operands::kInt8Terms) {
       for (int j = 0; j < 8; ++j) sums[i + j] = 0;
     }
     mma<kOperands>(sums + i, operand, words.x, words.y);

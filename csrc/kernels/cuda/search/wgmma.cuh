@@ -58,6 +58,8 @@ __device__ void wgmma(Sum (&d)[kSums], uint4 a, uint64_t descriptor) {
   } else if constexpr (kOperands == Operands::kBfloat16) {
     TORCHPQ_WGMMA_OF_ANY_SIZE("=f", "k16.f32.bf16.bf16", "0, 1, 1, 0");
   } else if constexpr (kOperands == Operands::kInt8) {
+    TORCHPQ_WGMMA_OF_ANY_SIZE("+r", "k32.s32.s8.s8", "1");
+  } else if constexpr (kOperands == Operands::kInt8Terms) {
     TORCHPQ_WGMMA_OF_ANY_SIZE("=r", "k32.s32.s8.s8", "0");
   } else {
     TORCHPQ_WGMMA_OF_ANY_SIZE("+r", "k256.s32.b1.b1.and.popc", "1");

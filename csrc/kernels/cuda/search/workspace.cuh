@@ -22,8 +22,7 @@ struct Workspace {
   BoundedPlan plan;
   Grouping grouping;
 
-  // Narrowed queries, `plan.steps` steps each: one a place, or one a query. Within a step, word
-  // 4i + t lies at 4t + i, so that lane t of a tensor-core operand loads its four words at once.
+  // Narrowed queries, `plan.steps` steps each: one a place, or one a query.
   uint32_t* vectors;
   Entry* entries;  // (places)
   float4* terms;   // (places): what a Bound needs to know of each pair
@@ -48,7 +47,7 @@ struct Workspace {
   }
 
   // For plans.h, after the batch is rescored. It waits for the GPU.
-  void tally_batch(CudaContext& context, int64_t queries, bool is_last) const;
+  void tally_batch(CudaContext& context, int64_t queries) const;
 
   __device__ unsigned* candidate_count(int query) const {
     return candidate_counts + query * kCounterStride;
@@ -64,7 +63,7 @@ struct Workspace {
   }
 
   __device__ void store_word(int vector, int step, int word, uint32_t value) const {
-    vectors[(vector * plan.steps + step) * (kStepBytes / 4) + word % 4 * 4 + word / 4] = value;
+    vectors[(vector * plan.steps + step) * kStepWords + place_in_step(word)] = value;
   }
 };
 

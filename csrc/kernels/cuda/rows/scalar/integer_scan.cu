@@ -1,0 +1,125 @@
+#include "kernels/cuda/rows/scalar/integer_scan.cuh"
+#include "kernels/cuda/search/tiling.cuh"
+
+namespace torchpq::cuda {
+namespace {
+
+constexpr int kMostK = 2048, kMostLists = 1 << 20, kMostRows = INT32_MAX - (1 << 20);
+
+// While one block loads its tile, the others of its multiprocessor multiply. Wide rows leave room
+// for few, and then for a larger tile only if many queries repay it.
+bool fit_tiles(const Device& device, const Workload& work, IntegerPlan& plan) {
+  const auto fitting = [&](int rows) {
+    return (device.block_shared_bytes + kStaticSharedBytes) /
+           (bounding_shared_bytes(plan.steps, rows) + kStaticSharedBytes);
+  };
+  const int wanted = work.list_pairs > 2 * kOperandVectors ? 1 : 2;
+  plan.tile_rows = fitting(2 * kStripRows) >= wanted ? 2 * kStripRows : kStripRows;
+  plan.tile_rows = tune("TILE", plan.tile_rows);
+  const int blocks = static_cast<int>(
+      std::min<int64_t>(fitting(plan.tile_rows), kMostIntegerThreads / kWarpgroup));
+  if (blocks == 0) return false;
+  plan.grid = {blocks * device.processors, kMostIntegerThreads / kWarpgroup / blocks * kWarpgroup,
+               bounding_shared_bytes(plan.steps, plan.tile_rows)};
+  return true;
+}
+
+// Enough items for the blocks to finish together, each with enough pairs to repay its rows.
+Pass cut_into_items(const Workload& work, const IntegerPlan& plan) {
+  const double tiles = work.lists * std::ceil(work.list_rows / plan.tile_rows) / plan.grid.blocks;
+  const int item_tiles = tune("ITEM", static_cast<int>(std::clamp(tiles / 6, 1.0, 4.0)));
+  const int granule = plan.grid.threads / kWarpgroup * kOperandVectors;
+  const double pairs = std::clamp<double>(work.list_pairs * tiles / 2, granule, tune("PAIRS", 1024));
+  return {0, item_tiles * plan.tile_rows, round_up(static_cast<int>(pairs), granule), kStripRows,
+          granule};
+}
+
+double cycles_of(const Job& job, const Workload& work, const IntegerPlan& plan, CodeFormat format,
+                 const RowCosts& costs, double groups) {
+  const double row_bytes = plan.steps * kStepBytes, rows = work.list_rows + kStripRows / 2;
+  const double loading = (4 + format.bytes() / 11.0) * std::ceil(work.list_pairs / 1024);
+  const double multiplying = (work.list_pairs + kOperandVectors / 2) *
+                             (0.08 + row_bytes / 4096 + row_bytes / plan.tile_rows / 40);
+  const double settling = 4000 + groups / 2 + plan.first_groups * kGroupRows * costs.exact_row;
+  const Problem& problem = job.problem;
+  return launch_cycles(job.device) * (problem.lists.flat() ? 5 : 7) +
+         work.lists * rows * std::max(loading, multiplying) +
+         std::max<int64_t>(problem.queries, job.device.processors) * settling;
+}
+
+}  // namespace
+
+std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
+                                             const RowCosts& costs, double rival_cycles) {
+  const Problem& problem = job.problem;
+  const Lists& lists = problem.lists;
+  const bool is_forced = scan_choice() == ScanChoice::kIntegerWherePossible;
+  if (!(is_forced || scan_choice() == ScanChoice::kFastest) || lists.nprobe == 0 ||
+      lists.rows == 0 || lists.rows > kMostRows || lists.count > kMostLists ||
+      problem.results.k > kMostK || problem.queries > kScratchLimit / 64 ||
+      !(lists.flat() || lists.probe_scores != nullptr)) {
+    return std::nullopt;
+  }
+  const int k = static_cast<int>(problem.results.k);
+  IntegerPlan plan{.steps = static_cast<int>(ceil_div<int64_t>(format.m, kStepBytes)),
+                   .first_groups = k + k / 8 + tune("FIRST", 5),
+                   .later_groups = 2 * k + tune("LATER", 256)};
+  const Workload work(lists, problem.queries);
+  if (!fit_tiles(job.device, work, plan) ||
+      settling_shared_bytes(plan, k, kMostRescoreThreads) > job.device.block_shared_bytes) {
+    return std::nullopt;
+  }
+
+  // Only the device knows how long the probed lists are. A query that finds the pool used up is
+  // left to the exact scan, so there is room for several times the mean.
+  constexpr int64_t kPoolBounds = kScratchLimit * 3 / 4 / sizeof(Grade);
+  const double padding = lists.nprobe * (kStripRows / kGroupRows);
+  const double mean = lists.nprobe * lists.mean_rows() / kGroupRows + padding,
+               most = lists.rows / kGroupRows + padding;
+  const double query_bytes = plan.steps * kStepBytes + (lists.nprobe + 1) * (sizeof(IntegerPair) + 8);
+  const auto most_queries = static_cast<int64_t>(
+      std::min(kPoolBounds / std::min(2 * mean, most), kScratchLimit / 16 / query_bytes));
+  if (most_queries == 0) return std::nullopt;
+  plan.batch = ceil_div(problem.queries, ceil_div(problem.queries, most_queries));
+  const double roomy = std::clamp<double>(4 * mean * plan.batch, kPoolBounds / 16, kPoolBounds);
+  plan.bounds = static_cast<int64_t>(std::min(most * plan.batch, roomy));
+  plan.pass = cut_into_items(Workload(lists, plan.batch), plan);
+  plan.cycles = is_forced ? 0 : cycles_of(job, work, plan, format, costs, mean);
+  return plan.cycles < rival_cycles ? std::optional(plan) : std::nullopt;
+}
+
+QueryList integer_scan(const Job& job, const IntegerPlan& plan, const FloatQueries& queries,
+                       const ScalarCodes& stored) {
+  const auto& [context, device, problem] = job;
+  const int64_t nprobe = problem.lists.nprobe;
+  IntegerBatch batch{problem, 0, queries, plan, tune("PAD", 1), {{plan.pass, plan.pass}}};
+  char* zeroed_end = nullptr;
+  Arena::allocate(context, [&](Arena& arena) {
+    arena.take(batch.unsettled.count, 1);
+    arena.take(batch.items_taken, 1);
+    arena.take(batch.bounds_taken, 1);
+    arena.take(batch.rescored, 1);
+    zeroed_end = batch.grouping.lay_out(arena, job.problem.lists, plan.batch);
+    arena.take(batch.vectors, plan.batch * plan.steps * kStepWords);
+    arena.take(batch.pairs, plan.batch * nprobe);
+    arena.take(batch.first_bounds, plan.batch * (nprobe + 1));
+    arena.take(batch.bounds, plan.bounds);
+    arena.take(batch.unsettled.queries, job.problem.queries);
+  });
+  tally("integer");
+  for (; batch.first_query < problem.queries; batch.first_query += plan.batch) {
+    batch.problem = problem.batch(batch.first_query, plan.batch);
+    char* begin = batch.first_query == 0 ? reinterpret_cast<char*>(batch.unsettled.count)
+                                         : reinterpret_cast<char*>(batch.items_taken);
+    zero(context, begin, zeroed_end - begin);
+    group_pairs(context, batch.problem, batch.grouping);
+    round_queries(context, batch);
+    bound_groups(context, batch, stored);
+    settle_groups(job, batch, stored);
+    if (is_counting) tally("rescored", int64_t{kGroupRows} * fetched(context, batch.rescored, 1)[0]);
+    tally("later_batches", batch.first_query > 0);
+  }
+  return batch.unsettled;
+}
+
+}  // namespace torchpq::cuda

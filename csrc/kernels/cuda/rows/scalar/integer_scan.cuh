@@ -1,0 +1,90 @@
+// The scan of scalar codes as they are stored, on the int8 tensor cores. One pass gives each query
+// a bound on every group of eight rows that it probes. The groups with the best bounds are then
+// scored exactly, and after them any others that the k-th score does not rule out.
+// docs/cuda-kernels.md derives the bound.
+#pragma once
+
+#include "kernels/cuda/search/float_queries.cuh"
+#include "kernels/cuda/search/schedule.cuh"
+
+namespace torchpq::cuda {
+
+constexpr int kGroupRows = 8;
+constexpr int kStripRows = 64;  // a list is padded to whole strips, and a tile is one or two
+constexpr int kMostIntegerThreads = 4 * kWarpgroup;
+
+// Lengths up to this multiply and add up without overflow.
+constexpr float kLongestBounded = 0x1p56f;
+
+struct IntegerPlan {
+  double cycles;
+  int steps;
+  int tile_rows;
+  Grid grid;
+  Pass pass;
+  int first_groups;  // that a query scores first
+  int later_groups;  // the most that it may score next
+  int64_t batch;     // queries that share the scratch memory
+  int64_t bounds;    // that they have room for
+};
+
+// Empty where the scan does not fit, or would take longer than `rival_cycles`.
+std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
+                                             const RowCosts& costs, double rival_cycles);
+
+// Returns the queries that are left to the exact scan.
+QueryList integer_scan(const Job& job, const IntegerPlan& plan, const FloatQueries& queries,
+                       const ScalarCodes& stored);
+
+// A query within one list. The query, less the centre, is step * integers.
+struct alignas(8) IntegerPair {
+  int query;
+  int first_bound;  // negative if the query is left to the exact scan
+  float centroid_score;
+  float step;
+  float error;   // at least the distance to its rounding
+  float length;  // at least its own
+};
+
+// One batch of queries. 32 bits index all of its arrays.
+struct IntegerBatch {
+  Problem problem;
+  int64_t first_query;
+  FloatQueries queries;  // of the whole problem
+  IntegerPlan plan;
+  int padding;
+
+  Grouping grouping;
+  uint32_t* vectors;   // (queries, steps, kStepWords)
+  IntegerPair* pairs;  // (places)
+  Grade* bounds;       // a pool: no row of a group has a lower grade
+  // (queries, nprobe + 1): where each probe's bounds start, and the last one's end
+  int* first_bounds;
+
+  QueryList unsettled;  // of all batches
+  // Zeroed for each batch:
+  unsigned long long *items_taken, *bounds_taken;
+  unsigned* rescored;  // groups
+
+  // Bounds the relative error of a float32 sum over a row, twice over.
+  __device__ float rounding() const { return 0x1p-23f * static_cast<float>(queries.dim + 32); }
+
+  // An l2 query is rounded relative to this, so that data far from the origin keeps its bits. Any
+  // centre gives right answers. The median of three centroids ignores one stray value.
+  __device__ float centre(int dim) const {
+    if (queries.metric != Metric::kL2 || queries.centroids == nullptr) return 0;
+    const auto of = [&](int64_t list) { return __ldg(queries.centroids + list * queries.dim + dim); };
+    const float a = of(0), b = of(problem.lists.count / 2), c = of(problem.lists.count - 1);
+    return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c));
+  }
+};
+
+// The three steps, in a file each.
+void round_queries(CudaContext& context, const IntegerBatch& batch);
+void bound_groups(CudaContext& context, const IntegerBatch& batch, const ScalarCodes& stored);
+void settle_groups(const Job& job, const IntegerBatch& batch, const ScalarCodes& stored);
+
+int64_t bounding_shared_bytes(int64_t steps, int tile_rows);
+int64_t settling_shared_bytes(const IntegerPlan& plan, int k, int threads);
+
+}  // namespace torchpq::cuda
