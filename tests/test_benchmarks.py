@@ -11,7 +11,7 @@ import torchpq
 
 pytest.importorskip("cv2")
 from benchmarks import __main__ as command
-from benchmarks import contenders, data, measure, peers, studies, text, trials
+from benchmarks import contenders, data, high_recall, measure, peers, studies, text, trials
 from benchmarks.contenders import Load, Ours
 from benchmarks.rows import ROWS, Row, Target
 
@@ -85,6 +85,8 @@ def test_a_missed_figure_fails_the_command(run, monkeypatch, change, verdict):
 @pytest.mark.parametrize(
     ("layout", "kind", "size"),
     [
+        (data.Layout(8, 4, 4, refine=4, metric="ip"), "IVFPQIndex", 2 + 32 + 4),
+        (data.Layout(0, 6, refine=4, refine_bits=8, rotate_to=12), "PQIndex", 6 + 16 + 4),
         (data.Layout(0, bits=4, codes="SQ", metric="cosine"), "SQIndex", 8 + 4),
         (data.Layout(8, codes="Flat"), "IVFFlatIndex", 32),
     ],
@@ -184,6 +186,27 @@ def test_the_frontier_is_measured_and_drawn(run, device, tmp_path):
     figure = plots.draw(json.loads((tmp_path / "results.json").read_text()))
     figure.savefig(tmp_path / "plot.png")
     assert len(figure.axes[0].lines) == len(results)
+
+
+def test_a_choice_that_falls_short_is_flagged(run, monkeypatch):
+    monkeypatch.setattr(high_recall, "SLOWDOWN", float("inf"))
+    monkeypatch.setattr(high_recall, "BUILD_SECONDS", float("inf"))
+    build_index = torchpq.build_index
+    # A fifth of the rows go missing when the higher recall is asked for.
+    monkeypatch.setattr(
+        torchpq,
+        "build_index",
+        lambda x, metric, recall, **options: build_index(
+            x if recall < 0.99 else x[:1600], metric, recall=max(recall, 0.98), **options
+        ),
+    )
+    status, results = run("choices")
+    assert status == 0
+    assert results["choices text100k 0.95"]["violations"] == []
+    assert results["choices text100k 0.99"]["violations"] == ["recall is over 0.01 short"]
+    sweep = results["choices text100k 0.95"]["sweep"]
+    assert len(sweep) > 10
+    assert min(point["recall"] for point in sweep) >= 0.95
 
 
 def test_a_size_that_fails_leaves_the_rest_of_a_sweep(run, monkeypatch):

@@ -54,6 +54,8 @@ def searches_and_gradients_match(ranks):
         IVFPQIndex(DIM, 8, 8, 4, nprobe=3),
         IVFPQIndex(DIM, 8, 8, 4, nprobe=3, metric="ip"),
         IVFPQIndex(DIM, 8, 8, 4, nprobe=3, refine=2),
+        IVFPQIndex(DIM, 8, 6, 4, nprobe=3, rotate_to=12),
+        IVFSQIndex(DIM, 8, 4, nprobe=3, metric="cosine", refine=2, refine_bits=8),
         HammingIndex(DIM, refine=2),
         FlatIndex(DIM, metric="cosine"),
         IVFFlatIndex(DIM, 8, nprobe=3, dtype=torch.bfloat16),
@@ -72,6 +74,8 @@ def searches_and_gradients_match(ranks):
                 scores[ids >= 0].square().sum().backward()
                 outcomes.append([scores, ids, queries.grad, *(p.grad for p in module.parameters())])
             assert_close(*outcomes, rtol=1e-4, atol=1e-4)
+        asked = [0, -1, ROWS - 1], index.refine > 0 and ranks.rank == 0
+        assert_close(sharded.reconstruct(*asked), whole.reconstruct(*asked))
 
 
 def hamming_distances_match(ranks):
@@ -86,15 +90,19 @@ def shards_must_agree_on_their_settings(ranks):
             ShardedIndex(PQIndex(DIM, 4 + 4 * ranks.rank)).fit(ranks.x)
 
 
-def a_rank_may_bring_nothing(ranks):
+def a_rank_may_bring_nothing(ranks, refine=0):
     x = ranks.x if ranks.rank == ranks.last else ranks.x[:0]
-    sharded, whole = ShardedIndex(PQIndex(DIM, 8, 4)), PQIndex(DIM, 8, 4)
+    sharded, whole = (
+        ShardedIndex(PQIndex(DIM, 8, 4, refine=refine)),
+        PQIndex(DIM, 8, 4, refine=refine),
+    )
     for index, rows in ((sharded, x), (whole, ranks.x)):
         index.to(ranks.device).fit(rows).add(rows)
     queries = ranks.queries[: 0 if ranks.rank else 2].half()
     assert_close(sharded(queries), whole(queries))
     for queries, k in ((ranks.x[0], 3), (ranks.x[:2] * torch.nan, 3), (ranks.x[:2], 0)):
         assert_close(sharded(queries, k), whole(queries, k))
+    assert_close(sharded(ranks.x[:2], 3000), whole(ranks.x[:2], 3000))
 
 
 def updates_reach_other_ranks(ranks):
@@ -200,6 +208,7 @@ def every_scenario(device):
         hamming_distances_match,
         shards_must_agree_on_their_settings,
         a_rank_may_bring_nothing,
+        lambda ranks: a_rank_may_bring_nothing(ranks, refine=2),
         updates_reach_other_ranks,
         a_failure_on_one_rank_raises_on_all_and_changes_nothing,
         training_under_ddp_matches_one_process,

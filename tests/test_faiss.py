@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import torchpq
+from nn.helpers import decoded_rows
 from torchpq.nn import HammingIndex, IVFPQIndex, PQIndex, ProductQuantizer
 
 faiss = pytest.importorskip("faiss")
@@ -30,6 +31,17 @@ def trained(description, metric=L2):
     return index
 
 
+def by_true_cosine(module, scores, ids):
+    """Faiss's results, ranked again once each is divided by the length of its reconstruction."""
+    state = module.state_dict()
+    length_of = dict(
+        zip(state["ids"].tolist(), decoded_rows(state).norm(dim=1).tolist(), strict=True)
+    )
+    scores = scores / np.vectorize((length_of | {-1: 1.0}).get)(ids)
+    order = np.argsort(-scores, 1)
+    return np.take_along_axis(scores, order, 1), np.take_along_axis(ids, order, 1)
+
+
 def assert_same_neighbours(module, index, device="cpu"):
     """Ids may differ only between ties, so each must have Faiss's score wherever it stands."""
     queries = QUERIES
@@ -37,6 +49,8 @@ def assert_same_neighbours(module, index, device="cpu"):
         queries = np.packbits(QUERIES > 0, axis=1)
     scores, ids = (x.cpu().numpy() for x in module.to(device)(torch.tensor(queries).to(device), 8))
     their_scores, their_ids = index.search(queries, ROWS)
+    if getattr(module, "metric", None) == "cosine":
+        their_scores, their_ids = by_true_cosine(module, their_scores, their_ids)
     np.testing.assert_allclose(scores, their_scores[:, :8], rtol=1e-4, atol=1e-4)
     places = (their_ids[:, None] == ids[..., None]).argmax(-1)
     np.testing.assert_array_equal(np.take_along_axis(their_ids, places, 1), ids)
@@ -76,10 +90,17 @@ def test_to_faiss_and_back(nlist, metric, rotate):
     index = torchpq.to_faiss(module)
     gc.collect()  # The index must own its parts.
     assert index.ntotal == module.ntotal
-    assert_same_neighbours(module, index)
     back = torchpq.from_faiss(faiss.deserialize_index(faiss.serialize_index(index)))
     assert (back.metric, back.rotate) == (metric, rotate)
-    assert_same_neighbours(back, index)
+    assert torch.equal(back.reconstruct(IDS[1::7]), module.reconstruct(IDS[1::7]))
+    for ours in (module, back):
+        assert_same_neighbours(ours, index)
+
+
+def test_a_rotation_to_the_same_width_converts():
+    module = PQIndex(DIM, 4, 4, rotate_to=DIM).fit(X)
+    module.add(X)
+    assert_same_neighbours(module, torchpq.to_faiss(module))
 
 
 @pytest.mark.parametrize("description", ["PQ4x5np", "IVF12,PQ4x5np"])
@@ -132,6 +153,7 @@ def test_other_refusals():
         (torchpq.from_faiss, "index.faiss", "got str"),
         (torchpq.to_faiss, PQIndex(DIM, 4), "not fitted"),
         (torchpq.to_faiss, PQIndex(DIM, 4, refine=2), "refine=2"),
+        (torchpq.to_faiss, PQIndex(DIM, 4, 4, rotate_to=8).fit(X), "rotate_to=8"),
         (torchpq.to_faiss, HammingIndex(DIM).fit(X), "centres"),
         (torchpq.to_faiss, ProductQuantizer(DIM, 4), "got ProductQuantizer"),
     ]:

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from nn.helpers import assert_same
+from nn.helpers import assert_same, refining_rows
 from torchpq.distributed import ShardedIndex
 from torchpq.nn import (
     FlatIndex,
@@ -136,6 +136,19 @@ def test_modules_that_the_constructor_builds_come_back(device, tmp_path):
     assert not loaded.memory.codebook.requires_grad
     assert loaded.quantizer.codebook.requires_grad
     assert loaded.memory.add(torch.randn(1, WIDTH)).tolist() == [107]
+
+
+def test_an_index_of_format_version_1_comes_back(tmp_path):
+    model = prepare(retriever())
+    model.save_pretrained(tmp_path)
+    state = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    for key in ("refine_bits", "rotate_to", "vector_scales", "vector_center"):
+        del state["memory." + key]
+    state["memory.format_version"] = torch.tensor(1)
+    (tmp_path / "model.safetensors").unlink()  # as the tensors lie in it
+    safetensors.torch.save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
+    memory = Retriever.from_pretrained(tmp_path).memory
+    assert_same(refining_rows(memory.state_dict()), state["memory.vectors"].double())
 
 
 def test_a_loaded_model_casts_and_its_indexes_do_not(tmp_path):

@@ -157,6 +157,7 @@ def to_faiss(module: PQIndex | IVFPQIndex | HammingIndex) -> Any:
         _fill(core.xb, codes)
     else:
         _require(state["fitted"], module, "it is not fitted")
+        _require(module._width == module.dim, module, f"it has rotate_to={module._width}")
         index = core = _quantized_core(module, state)
         for transform in _transforms(module, state):
             index = faiss.IndexPreTransform(index) if index is core else index
@@ -199,7 +200,7 @@ def _quantized_core(module: PQIndex | IVFPQIndex, state: dict[str, Tensor]) -> A
 def _transforms(module: PQIndex | IVFPQIndex, state: dict[str, Tensor]) -> list[Any]:
     """Innermost first."""
     faiss, transforms = _faiss(), []
-    if module.rotate:
+    if "rotation" in state:
         transforms.append(rotation := faiss.OPQMatrix(module.dim, module.m))
         _fill(rotation.A, state["rotation"])
         rotation.is_trained = rotation.is_orthonormal = True

@@ -26,6 +26,7 @@ DIM = 12
 MAKERS = {
     "flat": lambda: PQIndex(DIM, 4, 4),
     "flat-ip-rotate": lambda: PQIndex(DIM, 3, 5, metric="ip", rotate=True),
+    "flat-narrow": lambda: PQIndex(DIM, 4, 4, rotate_to=8),
     "flat-cosine-refine": lambda: PQIndex(DIM, 4, 4, metric="cosine", refine=3),
     "ivf": lambda: IVFPQIndex(DIM, 8, 4, 4, nprobe=3),
     # Only among many lists is the reserve large enough for one to move there.
@@ -38,7 +39,7 @@ MAKERS = {
     "points-ivf-half": lambda: IVFFlatIndex(DIM, 8, nprobe=3, dtype=torch.float16),
     "scalar": lambda: SQIndex(DIM),
     "scalar-ivf-ip": lambda: IVFSQIndex(DIM, 8, 4, metric="ip", nprobe=3),
-    "scalar-cosine-refine": lambda: SQIndex(DIM, 4, metric="cosine", refine=3),
+    "scalar-cosine-refine": lambda: SQIndex(DIM, 4, metric="cosine", refine=3, refine_bits=8),
 }
 QUANTIZED = [name for name in MAKERS if name.startswith(("flat", "ivf"))]
 LAYERS = ["quantizer", "embedding", "shortlist"]
@@ -119,6 +120,19 @@ def decoded_rows(state, codebook=None):
     return rows @ state["rotation"].double() if "rotation" in state else rows
 
 
+def refining_rows(state):
+    values = state["vectors"] if int(state["refine_bits"]) == 16 else state["vectors"].char()
+    return state["vector_center"] + values.double() * state["vector_scales"][:, None]
+
+
+def pair_scores(queries, rows, metric):
+    """Each of `queries [..., D]` against its own `rows [..., R, D]`."""
+    queries = queries.unsqueeze(-2)
+    if metric == "cosine":
+        queries, rows = normalize(queries, dim=-1), normalize(rows, dim=-1)
+    return ((queries - rows).square() if metric == "l2" else queries * rows).sum(-1)
+
+
 def hashed(state, x):
     x = (x - state["center"]).double()
     return reference.lsh_encode(x @ state["rotation"].double().T if "rotation" in state else x)
@@ -128,12 +142,12 @@ def expected_search(index, queries, k=None, allow=None, exclude=None):
     state, k = index.state_dict(), index.k if k is None else k
     metric = getattr(index, "metric", "ip")
     direction = "l2" if metric == "l2" else "ip"
-    exact = normalize(queries.double()) if metric == "cosine" else queries.double()
+    exact = queries.double()
     if isinstance(index, HammingIndex):
         first = "l2"
         scores = reference.hamming_distances(hashed(state, queries), state["codes"])
     else:
-        first, scores = direction, reference.scores(exact, decoded_rows(state), direction)
+        first, scores = direction, pair_scores(exact, decoded_rows(state), metric)
 
     barred = torch.zeros_like(scores, dtype=torch.bool)
     if "centroids" in state:
@@ -152,7 +166,7 @@ def expected_search(index, queries, k=None, allow=None, exclude=None):
 
     if index.refine:
         barred = (rows[..., None] != torch.arange(index.ntotal, device=rows.device)).all(1)
-        scores = reference.scores(exact, state["vectors"], direction)
+        scores = pair_scores(exact, refining_rows(state), metric)
         scores, rows = reference.top_k(scores.masked_fill(barred, math.nan), k, direction)
     elif isinstance(index, HammingIndex):
         scores = scores.clamp_max(reference.INT32_MAX).int()

@@ -149,15 +149,6 @@ def test_a_row_that_is_not_finite_is_named_and_loses_nothing(kind, value, device
     assert_same(index.state_dict(), before)
 
 
-def test_refine_refuses_what_overflows_float16(device):
-    index, x = fitted("ivf-rotate-refine", device), vectors(5, 1)
-    x[3, 1] = 70_000
-    with pytest.raises(ValueError, match="row 3 of x overflows float16"):
-        index.add(x)
-    assert index.ntotal == 0
-    assert len(fitted("flat-cosine-refine", device).add(x)) == 5
-
-
 @pytest.mark.parametrize(
     "module", [PQIndex(DIM, 4), IVFPQIndex(DIM, 2, 4), ProductQuantizer(DIM, 4)]
 )
@@ -189,7 +180,7 @@ def test_a_result_that_cannot_fit_is_refused_before_any_of_it_is_made(how, devic
 
     def refused():
         with pytest.raises(RuntimeError, match="out of memory"):
-            search(query, memory // (11 if how != "ivf-rotate-refine" else 40))
+            search(query, memory // 11)
 
     assert with_peak(refused, device)[1] < 2**26
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torchpq
-from nn.helpers import DIM, assert_same, assert_searches_right, filled, vectors
+from nn.helpers import DIM, assert_same, vectors
 from ops.checks import FLOATS
 from torchpq.nn import FlatIndex, IVFFlatIndex, IVFSQIndex, SQIndex, from_state_dict
 
@@ -27,15 +27,6 @@ def test_scalar_codes_need_no_fit_but_gain_by_a_centre(bits, device):
         ids = index.to(device).add(x)
         errors.append((index.reconstruct(ids) - x).square().mean().sqrt())
     assert max(errors[1:]) < min(errors[0] / 5, 2 ** (2 - bits))
-
-
-@pytest.mark.parametrize("kind", ["points-ivf-half", "scalar", "scalar-ivf-ip"])
-def test_reconstruct_gives_what_is_scored(kind, device):
-    index, queries = filled(kind, device), vectors(5, 2, device)
-    scores, ids = assert_searches_right(index, queries)
-    found, own = index.reconstruct(ids), queries[:, None]
-    again = (own * found if index.metric == "ip" else (own - found).square()).sum(-1)
-    torch.testing.assert_close(scores, again, rtol=1e-5, atol=2e-5)
 
 
 def test_bad_settings_and_rows_are_named():

@@ -2,7 +2,6 @@ import math
 
 import pytest
 import torch
-from torch.nn.functional import normalize
 
 from nn.helpers import (
     DIM,
@@ -13,6 +12,8 @@ from nn.helpers import (
     filled,
     fitted,
     four_corners,
+    pair_scores,
+    refining_rows,
     vectors,
 )
 
@@ -37,10 +38,9 @@ def test_gradients_are_those_of_a_plain_decode(kind, device):
     state, metric = index.state_dict(), getattr(index, "metric", "ip")
     exact = queries.double().requires_grad_()
     codebook = state.get("codebook", exact).detach().double().requires_grad_()
-    rows = state["vectors"].double() if index.refine else decoded_rows(state, codebook)
+    rows = refining_rows(state) if index.refine else decoded_rows(state, codebook)
     winners = rows[(ids[..., None] == state["ids"]).byte().argmax(-1)]
-    own = (normalize(exact) if metric == "cosine" else exact)[:, None]
-    ((own - winners).square() if metric == "l2" else own * winners).sum(-1).backward(upstream)
+    pair_scores(exact, winners, metric).backward(upstream)
     torch.testing.assert_close(query_grad, exact.grad.float(), rtol=1e-4, atol=1e-4)
     if index.refine or "codebook" not in state:
         assert codebook_grad is None
@@ -144,6 +144,16 @@ def test_forward_mode_agrees_with_backward(kind, device):
     with torch.no_grad():  # which forward mode ignores
         forward = torch.func.jacfwd(lambda x: index(x)[0].sum())(queries)
     torch.testing.assert_close(forward, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["flat-narrow", "ivf-cosine-rotate", "scalar-cosine-refine"])
+def test_second_derivatives(kind, device):
+    index, query = filled(kind, device), vectors(1, 2, device)[0]
+    found = index.reconstruct(index(query)[1], refined=index.refine > 0).double()
+    hessian = torch.autograd.functional.hessian
+    expected = hessian(lambda x: pair_scores(x, found, index.metric).square().sum(), query.double())
+    actual = hessian(lambda x: index(x)[0].square().sum(), query)
+    torch.testing.assert_close(actual, expected.float(), rtol=1e-4, atol=1e-3)
 
 
 def test_reconstruct_is_differentiable_in_the_codebook(device):

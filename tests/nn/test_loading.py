@@ -19,7 +19,7 @@ from nn.helpers import (
     module_and_input,
     vectors,
 )
-from torchpq.nn import HammingIndex, PQEmbedding, PQIndex, from_state_dict
+from torchpq.nn import FlatIndex, HammingIndex, PQEmbedding, PQIndex, from_state_dict
 from torchpq.nn._state import format as state_format
 from torchpq.nn._state import module as state_module
 from torchpq.nn._state.settings import Size, integer
@@ -87,10 +87,10 @@ def test_a_state_cast_to_half_precision_loads_rounded(kind, dtype, device):
 
 
 def test_the_largest_float16_survives_bfloat16():
-    index = HammingIndex(2, refine=1)
+    index = FlatIndex(2, dtype=torch.float16)
     index.add(torch.tensor([[65504.0, -65504]]))
     state = index.state_dict()
-    index.load_state_dict(state | {"vectors": state["vectors"].bfloat16()})
+    index.load_state_dict(state | {"points": state["points"].bfloat16()})
     assert_same(index.state_dict(), state)
 
 

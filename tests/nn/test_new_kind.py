@@ -9,11 +9,19 @@ from torch import Tensor
 from nn.helpers import DIM, assert_same, vectors
 from torchpq.nn._indexes.vector_index import VectorIndex
 from torchpq.nn._state import module as state_module
-from torchpq.nn._state.settings import Metric, Refine, Results, Size
+from torchpq.nn._state.settings import Metric, Refine, RefineBits, Results, Size
 
 
 class Rounded(VectorIndex):
-    def __init__(self, dim: Size, *, metric: Metric = "l2", k: Results = 10, refine: Refine = 0):
+    def __init__(
+        self,
+        dim: Size,
+        *,
+        metric: Metric = "l2",
+        k: Results = 10,
+        refine: Refine = 0,
+        refine_bits: RefineBits = 16,
+    ):
         super().__init__(locals(), needs_fit=False)
         self._storage.declare("codes", torch.int8, dim)
         self._storage.declare("scales", torch.float32)
@@ -25,10 +33,13 @@ class Rounded(VectorIndex):
     def _decode(self, columns: dict[str, Tensor]) -> Tensor:
         return columns["codes"] * columns["scales"].unsqueeze(-1)
 
-    def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        points, mask = self._storage.flat(self._decode(self._storage.columns()), mask)
-        scores, rows = torch.ops.torchpq.knn(queries, points, k, self._op_metric, mask)
-        return scores, rows, self._storage.ids_of(rows)
+    def _scan(
+        self, queries: Tensor, k: int, mask: Tensor | None, refine: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        points = self._decode(self._storage.columns())
+        return torch.ops.torchpq._search_points(
+            queries, points, *self._op_arguments(None, k, mask, refine)
+        )
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

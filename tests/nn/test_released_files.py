@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torchpq
-from nn.helpers import assert_same, assert_searches_right, vectors
+from nn.helpers import assert_same, assert_searches_right, decoded_rows, refining_rows, vectors
 from torchpq.distributed import ShardedIndex
 from torchpq.nn import from_state_dict
 
@@ -24,6 +24,15 @@ def unpickled(name, device):
     return torch.load(CHECKPOINTS / f"{name}.v1.pickle.pt", device, weights_only=False)
 
 
+def corrected(stored, state):
+    """The saved answer, but that a cosine is divided by the length of the stored vector."""
+    if "metric" not in state or bytes(state["metric"].tolist()) != b"cosine":
+        return stored["output"]
+    scores, ids = stored["output"]
+    rows = (ids[..., None] == state["ids"]).byte().argmax(-1)
+    return scores / state["vectors"][rows].float().norm(dim=-1), ids
+
+
 def saved_again(module):
     file = io.BytesIO()
     torch.save(module, file)
@@ -37,7 +46,7 @@ def test_every_class_has_files():
     }
 
 
-@pytest.mark.parametrize("name", SINCE_VERSION_2)
+@pytest.mark.parametrize("name", [*RELEASED[:3], *SINCE_VERSION_2])
 def test_the_files_of_version_2_open(name, device):
     stored = torch.load(CHECKPOINTS / f"{name}.v2.pickle.pt", device, weights_only=False)
     script = torch.jit.load(str(CHECKPOINTS / f"{name}.v2.script.pt"), device)
@@ -47,11 +56,60 @@ def test_the_files_of_version_2_open(name, device):
 
 
 @every_class
-def test_states_open_and_answer_as_they_did(name, device):
+def test_states_open_and_answer_as_corrected(name, device):
     stored = torch.load(CHECKPOINTS / f"{name}.v1.pt", device, weights_only=True)
     module = from_state_dict(stored["state"])
     assert type(module).__name__ == name
-    torch.testing.assert_close(module(stored["input"]), stored["output"])
+    torch.testing.assert_close(module(stored["input"]), corrected(stored, stored["state"]))
+
+
+def test_a_cosine_state_without_refine_gets_the_true_cosine(device):
+    stored = torch.load(CHECKPOINTS / "IVFPQIndex.v1.pt", device, weights_only=True)
+    state, queries = stored["state"] | {"refine": torch.tensor(0)}, stored["input"]
+    del state["vectors"]
+    scores, ids = from_state_dict(state)(queries)
+    found = decoded_rows(state)[(ids[..., None] == state["ids"]).byte().argmax(-1)]
+    assert (found.norm(dim=-1) - 1).abs().max() > 0.05
+    torch.testing.assert_close(scores, torch.cosine_similarity(queries[:, None], found, -1).float())
+
+
+def mapped(state, folder):
+    torch.save(state, folder / "state")
+    state = torch.load(folder / "state", mmap=True)
+    index = from_state_dict(state)
+    assert state["vectors"].data_ptr() in {x.data_ptr() for x in index.buffers()}
+    return index
+
+
+def over_another_fit(state, folder):
+    index = from_state_dict(state)
+    index.reset()
+    assert index.fit(vectors(100, 0) + 3).vector_center.any()
+    index.load_state_dict(state)
+    return index
+
+
+def through_a_checkpoint(state, folder):
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save({"model": state}, checkpoint_id=folder, no_dist=True)
+    index = from_state_dict(state)
+    index.reset()
+    torchpq.distributed.load(index, folder)
+    return index
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("opened", [mapped, over_another_fit, through_a_checkpoint])
+@pytest.mark.parametrize("name", ["HammingIndex", "IVFPQIndex"])
+def test_version_1_refines_by_its_vectors_as_they_were_stored(name, opened, tmp_path):
+    stored = unpickled(name, "cpu")
+    index = opened(stored["state"], tmp_path)
+    torch.testing.assert_close(index(stored["input"]), corrected(stored, stored["state"]))
+    assert_same(refining_rows(index.state_dict()), stored["state"]["vectors"].double())
+    index.add(vectors(20, 1) * 1e6)
+    assert index.remove(stored["output"][1][0]) == 4
+    assert index.reconstruct(210, refined=True).isfinite().all()
 
 
 @every_class
@@ -74,7 +132,7 @@ def test_pickles_open_as_whole_modules(name, device):
     assert_same(module.state_dict(), from_state_dict(stored["state"]).state_dict())
     assert vars(module).keys() == vars(from_state_dict(stored["state"])).keys()
     for twin in (module, saved_again(module), torch.jit.script(module)):
-        torch.testing.assert_close(twin(x), stored["output"])
+        torch.testing.assert_close(twin(x), corrected(stored, stored["state"]))
 
 
 @pytest.mark.parametrize("name", RELEASED[:3])
@@ -93,14 +151,17 @@ def test_a_pickled_sharded_index_opens(device):
     stored = unpickled("ShardedIndex", device)
     sharded = saved_again(stored["module"])
     assert (type(sharded), sharded.group, sharded.nprobe) == (ShardedIndex, None, 3)
-    torch.testing.assert_close(sharded.index(stored["input"]), stored["output"])
+    expected = corrected(stored, sharded.index.state_dict())
+    torch.testing.assert_close(sharded.index(stored["input"]), expected)
 
 
 @every_class
 def test_pickles_open_under_weights_only(name):
     with torch.serialization.safe_globals([getattr(torchpq.nn, name)]):
         stored = torch.load(CHECKPOINTS / f"{name}.v1.pickle.pt", weights_only=True)
-    torch.testing.assert_close(stored["module"](stored["input"]), stored["output"])
+    torch.testing.assert_close(
+        stored["module"](stored["input"]), corrected(stored, stored["state"])
+    )
 
 
 def test_a_pickled_exclusion_from_ddp_asks_to_be_renewed():

@@ -7,8 +7,10 @@ import torch
 from torch.nn.functional import normalize
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import reference
 from nn.helpers import (
     DIM,
+    MAKERS,
     assert_same,
     assert_searches_right,
     every_kind,
@@ -16,9 +18,11 @@ from nn.helpers import (
     fitted,
     four_corners,
     main_kinds,
+    pair_scores,
     quantized_kinds,
     vectors,
 )
+from torchpq.nn import IVFPQIndex, PQIndex
 
 
 @every_kind
@@ -96,20 +100,52 @@ def test_many_queries(device):
     assert (index(query.expand(65_536, -1), 1)[1] == index(query, 1)[1]).all()
 
 
-def test_refine_works_in_pieces():
-    index, queries = filled("flat-cosine-refine"), vectors(700, 2)
-    assert_searches_right(index, queries, 100)
+@pytest.mark.parametrize("kind", [kind for kind in MAKERS if kind != "hamming"])
+def test_scores_are_those_of_the_reconstruction(kind, device):
+    index, queries = filled(kind, device), vectors(5, 2, device)
+    (scores, ids), metric = index(queries), getattr(index, "metric", "ip")
+    found = index.reconstruct(ids, refined=index.refine > 0)
+    torch.testing.assert_close(scores, pair_scores(queries, found, metric), rtol=1e-5, atol=2e-5)
+    if metric == "cosine":
+        torch.testing.assert_close(found, normalize(found, dim=-1))
 
 
-def test_cosine_is_the_unit_query_times_the_reconstruction(device):
-    index, queries = filled("ivf-cosine-rotate", device), vectors(5, 2, device)
+@pytest.mark.parametrize("kind", [kind for kind in MAKERS if "cosine" in kind])
+def test_the_cosine_ignores_lengths_and_is_zero_for_a_zero_query(kind, device):
+    index, queries = filled(kind, device), vectors(5, 2, device)
     scores, ids = index(queries)
-    torch.testing.assert_close(
-        scores, (normalize(queries)[:, None] * index.reconstruct(ids)).sum(-1)
-    )
     for scale in (2.0**-80, 2.0**80):
         torch.testing.assert_close(index(queries * scale), (scores, ids))
     assert (index(queries * 0)[0] == 0).all()
+
+
+@pytest.mark.parametrize("nlist", [0, 16])
+def test_a_large_common_direction_costs_the_cosine_no_recall(nlist, device):
+    x = normalize(torch.randn(5000, 64) + 3).to(device)
+    base, queries, recalls = x[1000:], x[:1000], {}
+    truth = reference.knn(queries, base, 10)[1]
+    for metric in ("l2", "cosine"):
+        index = (
+            IVFPQIndex(64, nlist, 16, 6, metric=metric, nprobe=8)
+            if nlist
+            else PQIndex(64, 16, 6, metric=metric)
+        )
+        index.to(device).fit(base).add(base)
+        recalls[metric] = (index(queries)[1][..., None] == truth[:, None]).any(1).float().mean()
+    assert recalls["cosine"] >= recalls["l2"]
+
+
+@pytest.mark.parametrize("refine", [0, 2])
+def test_a_zero_vector_has_cosine_zero(refine, device):
+    index = PQIndex(2, 2, 1, metric="cosine", refine=refine).to(device).fit(torch.eye(2))
+    index.add(torch.tensor([[0.0, 0], [0, 7], [5, 5]]))
+    query = torch.tensor([3.0, -4], device=device, requires_grad=True)
+    scores, ids = index.requires_grad_()(query, 3)
+    assert ids.tolist() == [0, 2, 1]
+    assert scores.tolist() == pytest.approx([0, -0.2 / math.sqrt(2), -0.8], abs=1e-3)
+    assert scores[0] == 0
+    assert not index.reconstruct(0, refined=refine > 0).any()
+    assert not torch.autograd.grad(scores[0], query)[0].any()
 
 
 @quantized_kinds
@@ -151,13 +187,17 @@ def test_autocast_and_tf32_change_nothing(kind, device):
 @pytest.mark.parametrize(
     ("kind", "ops"),
     [
-        ("ivf", ["_probe_and_search"]),
+        ("ivf", ["_search_pq_codes"]),
+        ("ivf-cosine-rotate", ["_search_pq_codes"]),
+        ("ivf-rotate-refine", ["_search_pq_codes"]),
+        ("points-cosine", ["_search_points"]),
+        ("scalar-cosine-refine", ["_search_scalar_codes"]),
         ("flat", ["_search_pq_codes"]),
         ("points-ivf-half", ["_search_points"]),
         ("scalar-ivf-ip", ["_search_scalar_codes"]),
     ],
 )
-def test_a_plain_search_is_few_ops(kind, ops, device):
+def test_a_plain_search_is_one_op(kind, ops, device):
     index, queries, seen = filled(kind, device), vectors(1, 2, device), []
 
     class Recorder(TorchDispatchMode):

@@ -18,7 +18,7 @@ IDS = st.lists(st.integers(0, 150) | st.sampled_from([10**6, 2**62]), max_size=4
 def rows_by_id(index):
     """All that the index holds for each id."""
     state = index.state_dict()
-    columns = [state["codes"].tolist(), state.get("vectors", state["codes"]).tolist()]
+    columns = [state[key].tolist() for key in ("codes", "vectors", "vector_scales") if key in state]
     if "centroids" in state:
         columns.append(lists_in(state).tolist())
     return dict(zip(state["ids"].tolist(), zip(*columns, strict=True), strict=True))

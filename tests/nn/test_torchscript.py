@@ -61,6 +61,7 @@ def test_a_saved_script_keeps_the_whole_interface(kind, device, tmp_path):
         ]
         seen += [module.ntotal, module(queries), module(queries, 6, torch.arange(500), seen[2])]
         seen.append(module.reconstruct(torch.tensor([60, -1])))
+        seen.append(module.reconstruct(torch.tensor([60, -1]), module.refine > 0))
         module.reset()
         return [*seen, module.ntotal, module.add(queries), module(queries)]
 

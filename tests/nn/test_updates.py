@@ -17,6 +17,7 @@ from nn.helpers import (
     lists_in,
     main_kinds,
     quantized_kinds,
+    refining_rows,
     vectors,
 )
 from torchpq import _inputs
@@ -40,8 +41,8 @@ def test_add_stores_the_nearest_list_and_codewords(kind, device):
     state = index.state_dict()
     x = (normalize(x) if index.metric == "cosine" else x)[state["ids"]]
     if index.refine:
-        torch.testing.assert_close(state["vectors"], x.half())
-    if index.rotate:
+        torch.testing.assert_close(refining_rows(state).float(), x, rtol=2**-11, atol=2**-12)
+    if index.rotation is not None:
         x = x @ index.rotation.T
     if "centroids" in state:
         assert_same(lists_in(state), reference.knn(x, index.centroids, 1)[1][:, 0])

@@ -21,7 +21,6 @@ from torchpq._arguments import (
 from torchpq._kmeans import seeded
 from torchpq.distributed._exchange import Message, exchange, gathered
 from torchpq.nn import _fitting
-from torchpq.nn._indexes.gradients import is_tracked
 from torchpq.nn._indexes.shard import Shard
 from torchpq.nn._indexes.vector_index import VectorIndex
 
@@ -139,16 +138,20 @@ class ShardedIndex(nn.Module):
         """Empties the index and restarts automatic ids at 0. The fit is kept."""
         self.index.reset()
 
-    def reconstruct(self, ids: Array) -> Tensor:
+    def reconstruct(self, ids: Array, refined: bool = False) -> Tensor:
         """The vectors of ``ids``, from whichever rank holds them, with no gradient."""
         index = self.index
-        calls = self._exchange(lambda: {"ids": as_ids("ids", ids, self._device)})
 
-        def reply(asked: Tensor) -> Message:
-            held = Shard(index).holds(asked)
-            return {"held": held, "vectors": index.reconstruct(asked.masked_fill(~held, -1))}
+        def ask() -> Message:
+            return {"ids": as_ids("ids", ids, self._device), "refined": torch.tensor(bool(refined))}
 
-        replies = self._exchange(lambda: [reply(call["ids"]) for call in calls])
+        def reply(call: Message) -> Message:
+            held = Shard(index).holds(call["ids"])
+            vectors = index.reconstruct(call["ids"].masked_fill(~held, -1), bool(call["refined"]))
+            return {"held": held, "vectors": vectors}
+
+        calls = self._exchange(ask)
+        replies = self._exchange(lambda: [reply(call) for call in calls])
         asked = calls[dist.get_rank(self.group)]["ids"]
         absent = asked[~torch.stack([r["held"] for r in replies]).any(0) & (asked != -1)]
 
@@ -170,8 +173,7 @@ class ShardedIndex(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """What one index of all the vectors gives for this rank's queries, up to ties."""
         shard, count = Shard(self.index), self.index.k if k is None else k
-        sources = [queries] if self.index.refine > 0 else [queries, *self.index.parameters()]
-        for_gradient = is_tracked([x for x in sources if isinstance(x, Tensor)])
+        for_gradient = shard.is_tracked(queries)
 
         def ask() -> Message:
             given = {"queries": queries, "allow": allow, "exclude": exclude}

@@ -18,19 +18,23 @@ CODEBOOK_ITERATIONS = 25
 ROTATION_ITERATIONS = 12
 
 
-def codebook_shape(name: str, dim: int, m: int, bits: int) -> tuple[int, int, int]:
+def codebook_shape(
+    name: str, dim: int, m: int, bits: int, remedy: str = ""
+) -> tuple[int, int, int]:
     """``[M, K, dsub]`` for vectors whose width is the argument called ``name``."""
     if dim % m != 0:
         first = min(m, dim)
         nearby = (count for step in range(first) for count in (first + step, first - step))
         nearest = next(count for count in nearby if dim % count == 0)
-        raise ValueError(f"m must divide {name}={dim}, got {m}; the nearest valid m is {nearest}")
+        raise ValueError(
+            f"m must divide {name}={dim}, got {m}; the nearest valid m is {nearest}{remedy}"
+        )
     return m, 2**bits, dim // m
 
 
-def identity(dim: int) -> Tensor:
+def identity(rows: int, columns: int) -> Tensor:
     """Not ``torch.eye``, which on the meta device spends seconds on imports."""
-    return torch.zeros(dim, dim, dtype=torch.float32).fill_diagonal_(1)
+    return torch.zeros(rows, columns, dtype=torch.float32).fill_diagonal_(1)
 
 
 def training_rows(x: Any, dim: int, needed: int, purpose: str) -> Array:
@@ -46,11 +50,6 @@ def training_rows(x: Any, dim: int, needed: int, purpose: str) -> Array:
 def codebook_rows(codewords: int) -> int:
     """The rows that a codebook learns from. A small one is cheap, and gets as many as 8 bits do."""
     return ROWS_PER_CENTROID * max(codewords, 256)
-
-
-def sample_rows(nlist: int, codewords: int) -> int:
-    """The rows that are enough for both the centroids and the codebook of an index."""
-    return max(ROWS_PER_CENTROID * nlist, codebook_rows(codewords))
 
 
 def choose(total: int, count: int, rng: np.random.Generator) -> Tensor:
@@ -90,10 +89,10 @@ def learn_codebook(
     ``spread`` lowers the mean error by serving outliers better. It costs an index recall, since
     neighbours are hardest to tell apart where the data is dense.
     """
-    m, codewords, _ = shape
+    m, codewords, dsub = shape
     rotation, start = None, None
     if rotate:
-        rotation, start = _learn_rotation(x, m, min(codewords, 256), rng, progress)
+        rotation, start = _learn_rotation(x, m, dsub, min(codewords, 256), rng, progress)
     lloyd = Lloyd(rotated(x, rotation), m, rng, weights)
     if start is None or start.shape != shape or weights is not None:
         start = lloyd.spread_start(codewords) if spread else lloyd.uniform_start(codewords)
@@ -129,36 +128,57 @@ def random_rotation(
     return (frame if rows >= width else frame.T).to(device, torch.float32).contiguous()
 
 
-def _balanced_axes(x: Tensor, m: int) -> Tensor:
-    """The principal axes of centred ``x``, dealt back and forth among the sub-vectors."""
-    axes = torch.linalg.eigh((x.T @ x).cpu()).eigenvectors.T.flip(0).unflatten(0, (-1, m))
-    axes[1::2] = axes[1::2].flip(1)
-    return axes.transpose(0, 1).flatten(0, 1).to(x.device)
+def _products(a: Tensor, b: Tensor) -> Tensor:
+    """``a.T @ b`` as float64 on the CPU. The sums are float32, which is fast on every GPU."""
+    size = float(b.abs().max()) or 1.0  # keeps them in range
+    return rotated(a.T, b.T / size).cpu().double() * size
+
+
+def principal_axes(x: Tensor) -> Tensor:
+    """Orthonormal rows, from the one along which ``x`` is longest. It is not centred."""
+    mean = x.mean(0, dtype=torch.float64)
+    centred = x - mean.float()  # in float32 sums, a large mean would drown the rest
+    moment = _products(centred, centred) / len(x) + torch.outer(mean, mean).cpu()
+    return torch.linalg.eigh(moment).eigenvectors.T.flip(0).to(x.device, torch.float32)
+
+
+def _dealt(m: int, dsub: int, device: torch.device) -> Tensor:
+    """The coordinates of a vector, taken back and forth from each of its sub-vectors."""
+    places = torch.arange(m * dsub, device=device).view(m, dsub).T.clone()
+    places[1::2] = places[1::2].flip(1)
+    return places.flatten()
 
 
 def _learn_rotation(
-    x: Tensor, m: int, codewords: int, rng: np.random.Generator, progress: bool | None
+    x: Tensor, m: int, dsub: int, codewords: int, rng: np.random.Generator, progress: bool | None
 ) -> tuple[Tensor, Tensor]:
-    """OPQ's rotation and codebook. It alternates k-means with the best orthogonal fit to it."""
-    x = subset(x, codebook_rows(codewords), rng).double()
-    mean = x.mean(0)
-    x = x - mean
+    """OPQ's rotation and codebook. It alternates k-means with the best orthogonal fit to it.
+
+    Rows of the rotation beyond the width of ``x`` stay zero, and so do their entries of every
+    codeword. So no decoded vector has a part that rotating back would lose.
+    """
+    x = subset(x, codebook_rows(codewords), rng)
+    mean = x.mean(0, dtype=torch.float64).float()
+    x, used = x - mean, _dealt(m, dsub, x.device)[: x.size(1)]
+
+    def padded(axes: Tensor, rows: Tensor) -> Tensor:
+        return x.new_zeros(m * dsub, len(axes)).index_copy_(0, rows, axes.to(x))
 
     def quantized(rotation: Tensor, codebook: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         lloyd = Lloyd(rotated(x, rotation), m, rng)
         codebook = lloyd.improve(
             lloyd.uniform_start(codewords) if codebook is None else codebook, 2
         )
-        decoded = looked_up(codebook, lloyd.assign(codebook)).double()
-        return codebook, decoded, (decoded - lloyd.x).square().sum()
+        return codebook, looked_up(codebook, lloyd.assign(codebook)), lloyd.x
 
     # The alternation stays near its start. Learned embeddings do best from their principal axes;
     # data whose neighbouring channels belong together, such as SIFT, from no rotation.
-    starts = torch.eye(x.size(1), device=x.device), _balanced_axes(x, m)
+    unmoved = torch.eye(len(used), device=x.device)
+    starts = padded(unmoved, used.sort().values), padded(principal_axes(x), used)
     trials = (quantized(start, None) for start in starts)
-    codebook, decoded = min(trials, key=lambda trial: float(trial[2]))[:2]
+    codebook, decoded = min(trials, key=lambda it: float((it[1] - it[2]).double().norm()))[:2]
     for _ in tracked(range(ROTATION_ITERATIONS), "rotation", progress):
-        factors = torch.linalg.svd((decoded.T @ x).cpu())
-        rotation = (factors.U @ factors.Vh).to(x.device)
+        factors = torch.linalg.svd(_products(decoded, x)[used.cpu()])
+        rotation = padded(factors.U @ factors.Vh, used)
         codebook, decoded = quantized(rotation, codebook)[:2]
-    return rotation.float(), codebook + rotated(mean, rotation).view(m, 1, -1)
+    return rotation, codebook + rotated(mean, rotation).view(m, 1, -1)

@@ -8,21 +8,10 @@ choice to do nothing.
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from torchpq.nn._geometry import decoded, differentiable_unit, pair_scores, rotated
+from torchpq.nn._geometry import decoded, is_tracked, left_out, rotated, unit
+from torchpq.nn._indexes.refinement import decoded_vectors
 from torchpq.nn._indexes.storage.spans import lists_of
-
-
-def is_tracked(tensors: list[Tensor]) -> bool:
-    """Whether what is computed from ``tensors`` may be differentiated, backward or forward."""
-    # No tensor says that it has a tangent, and unpack_dual does not work under vmap.
-    if not torch.jit.is_scripting() and forward_ad._current_level >= 0:
-        return True
-    for tensor in tensors:
-        if tensor.requires_grad:
-            return torch.is_grad_enabled()
-    return False
 
 
 def attached(
@@ -32,29 +21,51 @@ def attached(
     vectors: Tensor,
     metric: str,
     rotation: Tensor | None,
-    centroids: Tensor | None,
 ) -> Tensor:
-    """``scores`` with the gradient of ``queries`` against the winners' ``centroids + vectors``."""
+    """``scores`` with the gradient of ``queries`` against the winners' rotated ``vectors``."""
     is_live = (rows >= 0) & scores.isfinite()
     # A NaN query has only empty slots, but zero times NaN would still reach the codebook.
-    queries = torch.where(is_live.any(-1, keepdim=True), queries.float(), 0.0)
+    queries = torch.where(is_live.any(-1, keepdim=True), queries.float(), 0.0).unsqueeze(-2)
     if metric == "cosine":
-        queries = differentiable_unit(queries)
-    queries = rotated(queries, rotation)
-    again = pair_scores(queries, vectors if centroids is None else centroids + vectors, metric)
+        queries, vectors = unit(queries), unit(vectors)
+    placed = rotated(queries, rotation)
+    again = ((placed - vectors).square() if metric == "l2" else placed * vectors).sum(-1)
+    if metric == "l2" and placed.size(-1) < queries.size(-1):
+        again = again + left_out(queries, rotation).square().sum(-1)
     return scores.detach() + torch.where(is_live, again - again.detach(), 0.0)
 
 
+def _copies(column: Tensor, rows: Tensor) -> Tensor:
+    """A compiler may put indexing off until backward, when the rows have changed, but not this."""
+    return torch.nn.functional.embedding(rows.clamp_min(0), column)
+
+
 @torch.jit.script_if_tracing
-def through_vectors(
-    scores: Tensor, rows: Tensor, queries: Tensor, vectors: Tensor, metric: str
+def through_points(
+    scores: Tensor, rows: Tensor, queries: Tensor, points: Tensor, metric: str
 ) -> Tensor:
-    """The scores of whole ``vectors``, differentiable in the queries."""
+    """The scores of whole vectors, differentiable in the queries."""
     if not is_tracked([queries]):
         return scores.detach()
-    # A compiler may put indexing off until backward, when the rows have changed, but not this.
-    winners = torch.nn.functional.embedding(rows.clamp_min(0), vectors)
-    return attached(scores, rows, queries, winners, metric, None, None)
+    return attached(scores, rows, queries, _copies(points, rows), metric, None)
+
+
+@torch.jit.script_if_tracing
+def through_refinement(
+    scores: Tensor,
+    rows: Tensor,
+    queries: Tensor,
+    values: Tensor,
+    scales: Tensor,
+    center: Tensor,
+    metric: str,
+) -> Tensor:
+    """Refined ``scores``, differentiable in the queries."""
+    if not is_tracked([queries]):
+        return scores.detach()
+    own_scales = _copies(scales.unsqueeze(-1), rows).squeeze(-1)
+    vectors = decoded_vectors(_copies(values, rows), own_scales, center)
+    return attached(scores, rows, queries, vectors, metric, None)
 
 
 @torch.jit.script_if_tracing
@@ -74,10 +85,10 @@ def through_codes(
     """Quantized ``scores``, differentiable in the queries and the codebook."""
     if not is_tracked([queries, codebook]):
         return scores.detach()
-    if centroids is not None:
-        centroids = centroids[lists_of(rows, list_starts, list_ends)]
     vectors = decoded(codes[rows], codebook, bits)
-    return attached(scores, rows, queries, vectors, metric, rotation, centroids)
+    if centroids is not None:
+        vectors = centroids[lists_of(rows, list_starts, list_ends)] + vectors
+    return attached(scores, rows, queries, vectors, metric, rotation)
 
 
 @torch.jit.script_if_tracing
@@ -98,4 +109,4 @@ def through_scalar_codes(
         return scores.detach()
     vectors = torch.ops.torchpq.sq_decode(codes[rows], scales[rows], centroids.size(1), bits)
     offsets = centroids[lists_of(rows, list_starts, list_ends)]
-    return attached(scores, rows, queries, vectors, metric, None, offsets)
+    return attached(scores, rows, queries, offsets + vectors, metric, None)

@@ -1,9 +1,8 @@
-"""What happens to search results after the kernel: exclusion, exact rescoring and ordering."""
+"""What happens to search results after the kernel: exclusion and ordering."""
 
 import torch
 from torch import Tensor
 
-from torchpq.nn._geometry import row_scores
 from torchpq.nn._indexes.ids import is_among
 
 
@@ -35,12 +34,3 @@ def best_first(scores: Tensor, rows: Tensor, k: int, metric: str) -> tuple[Tenso
     order = keys.argsort(dim=-1, stable=True)[..., :k]
     scores, rows = _taken(scores, rows, order, is_empty, metric)
     return scores, rows, order
-
-
-def reranked(
-    queries: Tensor, vectors: Tensor, rows: Tensor, k: int, metric: str
-) -> tuple[Tensor, Tensor]:
-    """The best ``k`` of the candidate ``rows`` by ``vectors``."""
-    rows = rows.sort().values  # ties go to the lowest row
-    scores = row_scores(queries.detach(), vectors, rows.clamp_min(0), metric)
-    return best_first(scores, rows, k, metric)[:2]

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from torchpq._arguments import Array
 from torchpq.nn import _fitting
-from torchpq.nn._geometry import row_scores
+from torchpq.nn._geometry import is_tracked
 from torchpq.nn._indexes.gradients import attached
 from torchpq.nn._indexes.ranking import best_first
+from torchpq.nn._indexes.refinement import decoded_vectors
 from torchpq.nn._indexes.storage.spans import lists_of
 from torchpq.nn._indexes.vector_index import VectorIndex
 
@@ -26,6 +27,15 @@ def _best(found: Found, count: int, metric: str) -> Found:
     } | {"scores": scores, "ids": ids}
 
 
+def _refined_in_place(index: VectorIndex, queries: Tensor, rows: Tensor) -> Tensor:
+    """The refined score of each of ``rows``, or NaN."""
+    scores, ranked = index._refined(queries, rows, rows.size(-1))
+    ranked, order = ranked.sort()
+    places = torch.searchsorted(ranked, rows.contiguous()).clamp_max(rows.size(-1) - 1)
+    is_lost = ranked.gather(-1, places) != rows
+    return scores.gather(-1, order.gather(-1, places)).masked_fill(is_lost, torch.nan)
+
+
 class Shard:
     def __init__(self, index: VectorIndex) -> None:
         self._index, self.device = index, index._device()
@@ -34,7 +44,7 @@ class Shard:
         self.learned, self.set_fit = index._learned, index._set_fit
 
     def sample_size(self) -> int:
-        return _fitting.sample_rows(self.settings.get("nlist", 0), self._index._codewords)
+        return self._index._sample_size()
 
     def training_rows(self, x: Any) -> Array:
         self._index._check_empty()
@@ -52,20 +62,24 @@ class Shard:
     def holds(self, ids: Tensor) -> Tensor:
         return self._index._rows_of(ids) >= 0
 
+    def is_tracked(self, queries: Any) -> bool:
+        """Whether the scores of a search may be differentiated."""
+        sources = [queries] if self._index._refines else self._index._sources(queries)
+        return is_tracked([x for x in sources if isinstance(x, Tensor)])
+
     @torch.no_grad()
     def answer(self, k: int, for_gradient: bool, queries: Tensor, **filters: Tensor) -> Found:
         """This shard's candidates, and what the asking rank needs to differentiate them."""
         index, storage = self._index, self._index._storage
         mask = index._allowed_rows(filters["allow"]) if "allow" in filters else None
         barred = index._barred_ids(filters["exclude"], queries) if "exclude" in filters else None
-        index._check_intact()
-        prepared, scores, rows, ids = index._candidates(queries, k, mask, barred)
-        found = {"scores": scores, "ids": ids}
-        if index.refine > 0:
-            vectors = storage.vectors.rows
-            found["refined"] = row_scores(prepared, vectors, rows.clamp_min(0), index._metric)
+        queries = index._checked_queries(queries, k)
+        scores, rows = index._candidates(queries, k, mask, barred)
+        found = {"scores": scores, "ids": storage.ids_of(rows)}
+        if index._refines:
+            found["refined"] = _refined_in_place(index, queries, rows)
         if for_gradient:
-            needed = ["vectors"] if index.refine > 0 else storage.keys() - {"ids"}
+            needed = {"vectors", "vector_scales"} if index._refines else storage.keys() - {"ids"}
             found |= {name: storage.columns()[name][rows] for name in sorted(needed)}
             found["lists"] = lists_of(rows, storage.starts, storage.ends)
         return found
@@ -77,12 +91,13 @@ class Shard:
             name: torch.cat([answer[name] for answer in answers], slots) for name in answers[0]
         }
         best = _best(found, k * max(1, index.refine), index._metric)
-        if index.refine > 0:
+        if index._refines:
             best = _best(best | {"scores": best["refined"]}, k, index._metric)
         scores, ids = best["scores"], best["ids"]
         if "lists" not in best or not scores.is_floating_point():
             return scores, ids
-        if index.refine > 0:
-            return attached(scores, ids, queries, best["vectors"], index._metric, None, None), ids
-        frame = index._metric, index.rotation, index._offsets(best["lists"])
-        return attached(scores, ids, queries, index._decode(best), *frame), ids
+        if index._refines:
+            vectors = decoded_vectors(best["vectors"], best["vector_scales"], index.vector_center)
+            return attached(scores, ids, queries, vectors, index._metric, None), ids
+        vectors = index._coded(best, best["lists"])
+        return attached(scores, ids, queries, vectors, index._metric, index.rotation), ids

@@ -2,6 +2,7 @@
 
 A vector is *prepared* (made float, and unit for the cosine), then *placed* (rotated, and perhaps
 centred), and loses the centroid of its list. What is left goes to the kind of code, a subclass.
+The search ops do the same to a query themselves.
 """
 
 from collections.abc import Mapping
@@ -23,15 +24,20 @@ from torchpq._inputs import finite_floats, first_bad_row
 from torchpq._kmeans import seeded
 from torchpq.nn import _fitting
 from torchpq.nn._centroids import learn_centroids
-from torchpq.nn._geometry import rotated, unit, unrotated
-from torchpq.nn._indexes.gradients import through_vectors
+from torchpq.nn._geometry import is_tracked, rotated, unit, unrotated
+from torchpq.nn._indexes.gradients import through_refinement
 from torchpq.nn._indexes.index import Index
 from torchpq.nn._indexes.members import Member
-from torchpq.nn._indexes.ranking import reranked, without
+from torchpq.nn._indexes.ranking import without
+from torchpq.nn._indexes.refinement import center_near, decoded_vectors, encoded_vectors
 from torchpq.nn._indexes.storage.spans import lists_of
 from torchpq.nn._state.format import StateError, StateReader
 
 Self = TypeVar("Self", bound="VectorIndex")
+Maybe = Tensor | None
+OpArguments = tuple[
+    Tensor, Maybe, Maybe, Maybe, int, int, int, str, Maybe, Maybe, int, Maybe, Maybe, Maybe
+]
 
 
 def _nearest(x: Tensor, centroids: Tensor) -> Tensor:
@@ -44,49 +50,63 @@ def _residuals(x: Tensor, centroids: Tensor, lists: Tensor) -> Tensor:
 
 
 class VectorIndex(Index):
+    __constants__ = [*Index.__constants__, "_refines"]  # noqa: RUF012
     dim: int
     refine: int
+    refine_bits: int  # with refine
     nprobe: int  # with lists
     centroids, rotation = Member(), Member()  # the former with lists
+    vector_center = Member()  # with refine
 
     def __init__(self, arguments: Mapping[str, Any], needs_fit: bool) -> None:
         super().__init__(arguments)
         self._needs_fit, self._was_sharded = needs_fit, False
-        self._metric = self._settings().get("metric", "ip")  # of the float scores
-        self._op_metric = "l2" if self._metric == "l2" else "ip"
+        settings = self._settings()
+        self._metric = settings.get("metric", "ip")  # of the float scores
+        self._width = settings.get("rotate_to") or self.dim  # of placed vectors
         self._codewords = 1  # the fewest rows that the kind of code can learn from
-        self._places_queries = False  # whether _placed does anything to them
         self._stores_residuals = True  # or else lists only sort the vectors
-        self.refine = self._settings().get("refine", 0)
+        self._op_checks_queries = True  # as _scan hands them over untouched
+        self.refine = settings.get("refine", 0)
+        self._refines = self.refine > 0
         if self._has_lists:
-            shape = len(self._storage.ends), self.dim
+            shape = len(self._storage.ends), self._width
             self.register_buffer("centroids", torch.zeros(shape, dtype=torch.float32))
         self.register_buffer("rotation", None)
-        if self.refine > 0:
-            self._storage.declare("vectors", torch.float16, self.dim)
+        if self._refines:
+            dtype = torch.float16 if self.refine_bits == 16 else torch.uint8
+            self._storage.declare("vectors", dtype, self.dim)
+            self._storage.declare("vector_scales", torch.float32)
+            self.register_buffer("vector_center", torch.zeros(self.dim, dtype=torch.float32))
 
     # What a kind of code defines. It also declares its columns.
 
     def _learn(
         self, x: Tensor, rng: np.random.Generator, progress: bool | None
     ) -> dict[str, Tensor | None]:
-        """The kind's own tensors, and perhaps a rotation, from residuals ``x [N, dim]``."""
+        """The kind's own tensors, and perhaps a rotation, from residuals ``x [N, width]``."""
         return {}
 
     def _encode(self, x: Tensor) -> dict[str, Tensor]:
-        """The entries of the kind's columns for residuals ``x [N, dim]``."""
+        """The entries of the kind's columns for residuals ``x [N, width]``."""
         raise NotImplementedError
 
     def _decode(self, columns: dict[str, Tensor]) -> Tensor:
         raise NotImplementedError
 
-    def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Scores, rows and ids for placed queries."""
+    def _scan(
+        self, queries: Tensor, k: int, mask: Tensor | None, refine: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Scores, rows and ids, from an op that ends in ``_op_arguments``."""
         raise NotImplementedError
 
-    def _differentiable(self, scores: Tensor, rows: Tensor, queries: Tensor) -> Tensor:
-        """The scores of ``_scan`` with their gradient, if they have one."""
+    def _through_codes(self, scores: Tensor, rows: Tensor, queries: Tensor) -> Tensor:
+        """The unrefined scores of ``_scan`` with their gradient, if they have one."""
         return scores
+
+    def _sources(self, queries: Tensor) -> list[Tensor]:
+        """All that the scores of ``_through_codes`` are differentiable in."""
+        return [queries]
 
     # Checks.
 
@@ -96,8 +116,6 @@ class VectorIndex(Index):
             self._was_sharded = True
         if name == "refine" and value != 0 and name not in self._SETTINGS:
             raise AttributeError("this index stores its vectors whole, and has nothing to refine")
-        if name == "rotation" and value is not None:
-            self._places_queries = True
         super().__setattr__(name, value)
 
     def _check_intact(self) -> None:
@@ -114,7 +132,7 @@ class VectorIndex(Index):
             if self._has_lists:  # noqa: SIM102  (TorchScript must see this test alone)
                 if self.nprobe < 1:
                     raise ValueError(f"nprobe must be at least 1, got {self.nprobe}")
-            if self.refine < 0 or (self.refine > 0) != ("vectors" in self._storage.columns()):
+            if self.refine < 0 or (self.refine > 0) != self._refines:
                 raise ValueError(
                     f"refine may change only between positive values, got {self.refine}"
                 )
@@ -124,16 +142,16 @@ class VectorIndex(Index):
                 "again. Cast a model before scripting it, which leaves its indexes as they are"
             )
 
-    def _check_k(self, k: int, queries: Tensor, sorts_again: bool) -> None:
-        each = max(1, self.refine)
+    def _check_k(self, k: int, queries: Tensor, bytes_each: int) -> None:
+        most = (1 << 62) // max(1, self.refine)
         if k < 0:
             raise ValueError(f"k must be at least 0, got {k}")
-        if k > (1 << 62) // each:
-            raise ValueError(f"k must be at most {(1 << 62) // each}, got {k}")
+        if k > most:
+            raise ValueError(f"k must be at most {most}, got {k}")
         if not torch.jit.is_scripting() and not torch.compiler.is_compiling():
             count = queries.shape[:-1].numel()
-            size = count * k * each * (60 if sorts_again else 20)  # a score, a row and an id
-            check_fits(f"A search with k={k} and {count} queries", size, queries.device)
+            purpose = f"A search for {k} results of {count} queries"
+            check_fits(purpose, count * k * bytes_each, queries.device)
 
     def _check_input(self, name: str, shape: list[int], dtype: torch.dtype) -> None:
         if self._needs_fit and not self._fitted:
@@ -144,25 +162,34 @@ class VectorIndex(Index):
         self._check_input("queries", list(queries.shape), queries.dtype)
         check_device("queries", queries, self._storage.ends.device)
 
+    def _checked_queries(self, queries: Tensor, k: int) -> Tensor:
+        self._check_intact()
+        if not torch.jit.is_tracing():  # a trace would warn about each size that is compared
+            self._check_queries(queries)
+            if k < 0 or k > 4096:
+                self._check_k(k, queries, 20)  # a score, a row and an id
+        return self._for_ops("queries", queries)
+
     # Vectors on their way in.
 
-    def _prepared(self, name: str, x: Tensor) -> Tensor:
-        floats = x if x.dtype == torch.float32 else as_floats(name, x)
-        return unit(floats) if self._metric == "cosine" else floats
+    def _for_ops(self, name: str, x: Tensor) -> Tensor:
+        return as_floats(name, x)
+
+    def _prepared(self, x: Tensor) -> Tensor:
+        return unit(x) if self._metric == "cosine" else x
 
     def _placed(self, x: Tensor) -> Tensor:
         return rotated(x, self.rotation)
 
     def _rows_for(self, x: Tensor, first_row: int) -> tuple[Tensor, dict[str, Tensor]]:
-        x = self._prepared("x", finite_floats(x, first_row) if x.is_floating_point() else x)
+        x = finite_floats(x, first_row) if x.is_floating_point() else self._for_ops("x", x)
+        x = self._prepared(x)
         lists, residuals = x.new_zeros([x.size(0)], dtype=torch.int32), self._placed(x)
         if self._has_lists:
             lists = _nearest(residuals, self.centroids)
             if self._stores_residuals:
                 residuals = _residuals(residuals, self.centroids, lists)
         columns = self._encode(residuals)
-        if self.refine > 0:
-            columns["vectors"] = x.half()
         for column in columns.values():
             bad = first_bad_row(column) if column.dtype == torch.float16 else -1
             if bad >= 0:
@@ -170,7 +197,15 @@ class VectorIndex(Index):
                     f"row {first_row + bad} of x overflows float16, in which this index stores "
                     "vectors; scale the data below 65504"
                 )
+        if self._refines:
+            columns.update(encoded_vectors(x, self.vector_center, self.refine_bits))
         return lists, columns
+
+    def _sample_size(self) -> int:
+        """The rows that are enough for a fit."""
+        for_lists = _fitting.ROWS_PER_CENTROID * self._settings().get("nlist", 0)
+        for_codes = _fitting.codebook_rows(self._codewords) if self._stores_residuals else 1
+        return max(for_lists, for_codes)
 
     @torch.no_grad()
     def fit(self: Self, x: Any, *, seed: int = 0, progress: bool | None = None) -> Self:
@@ -184,20 +219,111 @@ class VectorIndex(Index):
         purpose = f"for bits={codewords.bit_length() - 1}" if codewords > 1 else "for a fit"
         purpose = f"for nlist={nlist}" if nlist > codewords else purpose
         rows = _fitting.training_rows(x, self.dim, max(nlist, codewords), purpose)
-        chosen = _fitting.choose(len(rows), _fitting.sample_rows(nlist, codewords), rng)
-        sample = self._prepared("x", _fitting.read_sample(rows, chosen, self._device(), progress))
+        chosen = _fitting.choose(len(rows), self._sample_size(), rng)
+        sample = self._prepared(_fitting.read_sample(rows, chosen, self._device(), progress))
+        self._set_fit(**self._learned_from(sample, nlist, rng, progress))
+        return self
 
-        residuals, centroids = _fitting.subset(sample, _fitting.codebook_rows(codewords), rng), None
+    def _learned_from(
+        self, sample: Tensor, nlist: int, rng: np.random.Generator, progress: bool | None
+    ) -> dict[str, Tensor | None]:
+        x = _fitting.subset(sample, _fitting.codebook_rows(self._codewords), rng)
+        learned: dict[str, Tensor | None] = {}
+        if self._refines:
+            learned["vector_center"] = center_near(x.mean(0, dtype=torch.float64), x)
+        # All else is learned among the axes that a narrow rotation keeps.
+        axes = _fitting.principal_axes(x)[: self._width] if self._width < self.dim else None
+        x, centroids = rotated(x, axes), None
         if nlist:
-            coarse = _fitting.subset(sample, _fitting.ROWS_PER_CENTROID * nlist, rng)
+            coarse = rotated(_fitting.subset(sample, _fitting.ROWS_PER_CENTROID * nlist, rng), axes)
             like = self._parameters.get("codebook")
             centroids = learn_centroids(coarse, nlist, self._metric, like, rng, progress)
-            residuals = _residuals(residuals, centroids, _nearest(residuals, centroids))
-        learned = self._learn(residuals, rng, progress)
+            if self._stores_residuals:
+                x = _residuals(x, centroids, _nearest(x, centroids))
+        learned |= self._learn(x, rng, progress)
+        rotation = learned.get("rotation")
         if centroids is not None:
-            learned["centroids"] = rotated(centroids, learned.get("rotation"))
-        self._set_fit(**learned)
-        return self
+            learned["centroids"] = rotated(centroids, rotation)
+        if rotation is not None:
+            learned["rotation"] = unrotated(rotation, axes)
+        return learned
+
+    # Searching.
+
+    def _refinement(self) -> tuple[Tensor, Tensor, Tensor]:
+        """An op's vectors, vector_scales and vector_center."""
+        values = self._storage.vectors.rows
+        # Casting a script to float32 spoils nothing, but widens these.
+        if torch.jit.is_scripting() and values.is_floating_point():
+            values = values.half()
+        return values, self._storage.vector_scales.rows, self.vector_center
+
+    def _op_arguments(
+        self, center: Tensor | None, k: int, mask: Tensor | None, refine: int
+    ) -> OpArguments:
+        """All that follows a search op's rows. ``center`` is the one centroid of a flat index."""
+        storage = self._storage
+        if self._has_lists:
+            lists = self.centroids, storage.starts, storage.ends, self.nprobe, 0
+        else:
+            lists = center, None, None, 0, storage.count()
+        second = self._refinement() if self._refines else (None, None, None)
+        return (storage.ids.rows, *lists, k, self._metric, mask, self.rotation, refine, *second)
+
+    def _search(
+        self, queries: Tensor, k: int, mask: Tensor | None, barred: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        if not torch.jit.is_scripting():
+            is_ready = (self._fitted or not self._needs_fit) and not self._was_sharded
+            is_plain = self._op_checks_queries and barred is None and queries.dtype == torch.float32
+            is_plain = is_ready and is_plain and not torch.compiler.is_compiling()
+            if is_plain and type(k) is int and 0 <= k <= 4096:
+                return self._plain_search(queries, k, mask)
+        queries = self._checked_queries(queries, k)
+        if barred is None:
+            scores, rows, ids = self._scan(queries, k, mask, self.refine)
+        else:
+            scores, rows = self._candidates(queries, k, mask, barred)
+            if self._refines:
+                scores, rows = self._refined(queries, rows, k)
+            ids = self._storage.ids_of(rows)
+        return self._differentiable(scores, rows, queries), ids
+
+    def _plain_search(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The queries go straight to the op, and are looked at only if it refuses them."""
+        try:
+            scores, rows, ids = self._scan(queries, k, mask, self.refine)
+        except RuntimeError as error:
+            refusal = error
+        else:
+            self._check_intact()
+            return self._differentiable(scores, rows, queries), ids
+        self._check_queries(queries)
+        raise refusal
+
+    def _candidates(
+        self, queries: Tensor, k: int, mask: Tensor | None, barred: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The scores and rows that are best by their codes: ``k``, or as many as are refined."""
+        wanted = k * max(1, self.refine)
+        if not torch.jit.is_tracing() and wanted > 4096:
+            wanted = max(k, min(wanted, self._storage.count()))
+            self._check_k(wanted, queries, 60)  # they are sorted again
+        if barred is None:
+            return self._scan(queries, wanted, mask, 0)[:2]
+        scores, rows, ids = self._scan(queries, wanted + barred.size(-1), mask, 0)
+        return without(scores, rows, ids, barred, wanted, self._metric)
+
+    def _refined(self, queries: Tensor, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        return torch.ops.torchpq._refine(queries, rows, *self._refinement(), k, self._metric)
+
+    def _differentiable(self, scores: Tensor, rows: Tensor, queries: Tensor) -> Tensor:
+        if not (is_tracked(self._sources(queries)) or torch.jit.is_tracing()):
+            return scores
+        if self._refines:
+            return through_refinement(scores, rows, queries, *self._refinement(), self._metric)
+        else:
+            return self._through_codes(scores, rows, queries)
 
     # Vectors on their way out.
 
@@ -208,80 +334,48 @@ class VectorIndex(Index):
         else:
             return None
 
-    def _lists(
-        self, center: Tensor | None
-    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, int, int]:
-        """A search op's ids, centroids, list_starts, list_ends, nprobe and count."""
-        storage = self._storage
-        if self._has_lists:
-            return storage.ids.rows, self.centroids, storage.starts, storage.ends, self.nprobe, 0
+    def _coded(self, columns: dict[str, Tensor], lists: Tensor) -> Tensor:
+        """The placed vectors that the codes in some rows of these lists stand for."""
+        vectors, offsets = self._decode(columns), self._offsets(lists)
+        return vectors if offsets is None else offsets + vectors
+
+    def _refinement_at(self, rows: Tensor) -> Tensor:
+        if self._refines:
+            values, scales, center = self._refinement()
+            return decoded_vectors(values[rows], scales[rows], center)
         else:
-            return storage.ids.rows, center, None, None, 0, storage.count()
+            raise ValueError("refined=True needs the vectors that an index keeps with refine >= 1")
 
-    def _candidates(
-        self, queries: Tensor, k: int, mask: Tensor | None, barred: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The prepared queries, and the scores, rows and ids that are best by their codes."""
-        wanted = k * self.refine if self.refine > 0 else k
-        if not torch.jit.is_tracing():  # a trace would warn about each size that is compared
-            self._check_queries(queries)
-            if k < 0 or k > 4096 or wanted > 4096:
-                self._check_k(k, queries, self.refine > 0 or barred is not None)
-        prepared = self._prepared("queries", queries)
-        placed = self._placed(prepared) if self._places_queries else prepared
-        scores, rows, ids = self._scan(
-            placed, wanted + (0 if barred is None else barred.size(-1)), mask
-        )
-        if barred is not None:
-            scores, rows = without(scores, rows, ids, barred, wanted, self._metric)
-            ids = self._storage.ids_of(rows)
-        return prepared, scores, rows, ids
-
-    def _plain_search(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Queries that need no work go straight to the op, and are looked at only if it refuses."""
-        try:
-            scores, rows, ids = self._scan(queries, k, mask)
-        except RuntimeError as error:
-            refusal = error
-        else:
-            self._check_intact()
-            return self._differentiable(scores, rows, queries), ids
-        self._check_queries(queries)
-        raise refusal
-
-    def _search(
-        self, queries: Tensor, k: int, mask: Tensor | None, barred: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        if torch.jit.is_scripting() or self._was_sharded:
-            self._check_intact()
-        if not torch.jit.is_scripting():
-            is_plain = self._fitted and self.refine == 0 and barred is None
-            is_plain = is_plain and not self._places_queries and self._metric != "cosine"
-            is_plain = is_plain and queries.dtype == torch.float32
-            if is_plain and not torch.compiler.is_compiling() and type(k) is int and 0 <= k <= 4096:
-                return self._plain_search(queries, k, mask)
-        prepared, scores, rows, ids = self._candidates(queries, k, mask, barred)
-        if not torch.jit.is_scripting():  # only a cast is left to find, and that can wait
-            self._check_intact()
-        if self.refine == 0:
-            return self._differentiable(scores, rows, queries), ids
-        vectors = self._storage.columns()["vectors"]
-        scores, rows = reranked(prepared, vectors, rows, k, self._metric)
-        scores = through_vectors(scores, rows, queries, vectors, self._metric)
-        return scores, self._storage.ids_of(rows)
+    def _vectors_at(self, rows: Tensor) -> Tensor:
+        columns = {name: x[rows] for name, x in self._storage.columns().items()}
+        lists = lists_of(rows, self._storage.starts, self._storage.ends)
+        return unrotated(self._coded(columns, lists), self.rotation)
 
     @torch.jit.export
-    def reconstruct(self, ids: Array) -> Tensor:
+    def reconstruct(self, ids: Array, refined: bool = False) -> Tensor:
         """The vectors ``[..., dim]`` that the codes of ``ids`` stand for; zeros for id -1.
 
-        They are differentiable in the codebook. An absent id raises.
+        They are differentiable in the codebook, and of unit length for the cosine. ``refined``
+        gives those that the index refines by instead; without it, a ``HammingIndex`` returns its
+        binary codes. An absent id raises.
         """
         self._check_intact()
         rows = self._present_rows(ids)
-        vectors = self._decode({name: x[rows] for name, x in self._storage.columns().items()})
-        offsets = self._offsets(lists_of(rows, self._storage.starts, self._storage.ends))
-        vectors = vectors if offsets is None else offsets + vectors
-        return unrotated(vectors, self.rotation).masked_fill((rows < 0).unsqueeze(-1), 0.0)
+        vectors = self._refinement_at(rows) if refined else self._vectors_at(rows)
+        return self._prepared(vectors).masked_fill((rows < 0).unsqueeze(-1), 0)
+
+    # Loading.
+
+    def _implied_by(self, state: StateReader) -> dict[str, Tensor]:
+        """Version 1 neither centred nor scaled the vectors to refine by."""
+        if not self._refines or state.integer("format_version", 1) > 1:
+            return {}
+        ids = state.tensor("ids", torch.int64, [None])
+        other = next(state.like(*it) for it in self._learned().items() if it[0] != "vector_center")
+        return {
+            "vector_scales": ids.new_ones(len(ids), dtype=torch.float32),
+            "vector_center": other.new_zeros(self.dim, dtype=torch.float32),
+        }
 
     def _load_contents(self, state: StateReader, assign: bool) -> None:
         super()._load_contents(state, assign)
@@ -289,4 +383,6 @@ class VectorIndex(Index):
             raise StateError(f"it holds {self.ntotal} rows but is not fitted")
 
     def _keeps_dtype(self, name: str) -> bool:
+        if name == "vector_center":
+            return self._refines
         return name == "rotation" or (name == "centroids" and self._has_lists)

@@ -39,7 +39,7 @@ class ProductQuantizer(Module):
         super().__init__(locals())
         shape = _fitting.codebook_shape("dim", self.dim, self.m, self.bits)
         self.codebook = nn.Parameter(torch.zeros(shape))
-        self.register_buffer("rotation", _fitting.identity(self.dim) if rotate else None)
+        self.register_buffer("rotation", _fitting.identity(self.dim, self.dim) if rotate else None)
 
     @torch.no_grad()
     def fit(

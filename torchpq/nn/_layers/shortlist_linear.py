@@ -9,7 +9,6 @@ from torchpq._arguments import as_tensor, check_device, check_width
 from torchpq._inputs import chunk_rows
 from torchpq._kmeans import seeded
 from torchpq.nn._fitting import random_rotation
-from torchpq.nn._geometry import row_scores
 from torchpq.nn._layers.replacing import check_plain_layer
 from torchpq.nn._state.module import Module, public
 from torchpq.nn._state.settings import Flag, Results, Size
@@ -132,13 +131,32 @@ class ShortlistLinear(Module):
             min(self.k, self.out_features),
             False,
         )
-        logits = row_scores(h, self.weight, ids, "linear")
+        logits = _logits_of(h, self.weight, ids)
         if self.bias is not None:
             logits = logits + self.bias[ids].to(logits.dtype)
         return logits, ids
 
     def _keeps_dtype(self, name: str) -> bool:
         return name in ("codes", "projection", "offset")
+
+
+def _gathered_logits(h: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
+    return (h.unsqueeze(-2) @ nn.functional.embedding(rows, weight).mT).squeeze(-2)
+
+
+def _logits_of(h: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
+    """Each input against its own ``rows`` of ``weight``, in pieces that bound the memory."""
+    # A recorded graph must not depend on the batch size.
+    is_recorded = torch.jit.is_tracing() or torch.compiler.is_compiling()
+    if is_recorded or rows.numel() <= chunk_rows(weight.size(1), rows.device):
+        return _gathered_logits(h, weight, rows)
+    inputs, own = h.reshape(-1, h.size(-1)), rows.reshape(-1, rows.size(-1))
+    step = chunk_rows(rows.size(-1) * weight.size(1), rows.device)
+    parts = [
+        _gathered_logits(inputs[at : at + step], weight, own[at : at + step])
+        for at in range(0, own.size(0), step)
+    ]
+    return torch.cat(parts).view(rows.shape)
 
 
 def _joined(weight: Tensor, bias: Tensor) -> Tensor:

@@ -41,11 +41,12 @@ class StateReader:
 
     def __init__(self, state: Mapping[str, Any], prefix: str) -> None:
         self._state, self._prefix = state, prefix
+        self.implied: dict[str, Tensor] = {}  # what an older format lacks
 
     def tensor(self, name: str, dtype: torch.dtype, shape: Sequence[int | None]) -> Tensor:
         """``None`` in ``shape`` takes any size. Floating point comes in the precision that it was
         saved in: any for float32 and float64, and either half precision for float16."""
-        value = self._state.get(self._prefix + name)
+        value = self._state.get(self._prefix + name, self.implied.get(name))
         if value is None:
             raise StateError(f"{name} is missing")
         if not isinstance(value, Tensor):

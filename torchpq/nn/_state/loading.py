@@ -42,6 +42,7 @@ def from_state_dict(state: Mapping[str, Tensor], prefix: str = "") -> torch.nn.M
     with torch.device("meta"):
         kind = KINDS[name]
         module = kind(**{key: reader.setting(key, how) for key, how in kind._SETTINGS.items()})
+    reader.implied = module._implied_by(reader)
     own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
     for key, like in module._learned().items():
         own[key] = reader.like(key, like).detach().clone(memory_format=torch.contiguous_format)

@@ -65,6 +65,10 @@ class Module(CheckpointKeys):
     def _contents(self) -> dict[str, Tensor]:
         return {}
 
+    def _implied_by(self, state: StateReader) -> dict[str, Tensor]:
+        """The tensors that a state of an older format lacks."""
+        return {}
+
     def _load_contents(self, state: StateReader, assign: bool) -> None:
         pass
 
@@ -177,6 +181,7 @@ class Module(CheckpointKeys):
         try:
             with self._editing():
                 self._load_header(state)
+                state.implied = self._implied_by(state)
                 for name, own in self._learned().items():
                     if self._is_vital(name) or prefix + name in rest:
                         rest[prefix + name] = self._checked_tensor(state, name, own, assign)

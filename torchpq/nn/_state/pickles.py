@@ -89,6 +89,10 @@ def _take_bare_state(kind: type["Module"], attributes: dict[str, Any]) -> dict[s
         buffers = attributes["_buffers"] = dict(attributes["_buffers"])
         keys = "codes", "ids", "vectors", "list_starts", "list_ends", "list_limits", "extent"
         rows = {key: buffers.pop("_" + key) for key in keys}
+        if settings["refine"] > 0:  # its vectors are neither centred nor scaled
+            vectors = rows["vectors"]
+            rows["vector_scales"] = vectors.new_ones(len(vectors), dtype=torch.float32)
+            buffers["vector_center"] = vectors.new_zeros(settings["dim"], dtype=torch.float32)
         if getattr(rows["ids"], "_ddp_ignored", False):
             warnings.warn(
                 "this index's buffers have new names; call exclude_index_buffers on its model "

@@ -28,16 +28,26 @@ def integer(lowest: int, highest: int | None = None, **others: Any) -> Setting:
     )
 
 
+def _either(first: int, second: int, **others: Any) -> Setting:
+    def checked(name: str, value: Any) -> int:
+        if checked_int(name, value, -(2**63)) not in (first, second):
+            raise ValueError(f"{name} must be {first} or {second}, got {value}")
+        return int(value)
+
+    return Setting(torch.int64, checked, **others)
+
+
+def _integer_or_none(lowest: int, **others: Any) -> Setting:
+    def checked(name: str, value: Any) -> int | None:
+        return None if value is None else checked_int(name, value, lowest)
+
+    return Setting(torch.int64, checked, **others)
+
+
 def _checked_metric(name: str, value: Any) -> str:
     if value not in ("l2", "ip", "cosine"):
         raise ValueError(f'{name} must be "l2", "ip" or "cosine", got {value!r}')
     return str(value)
-
-
-def _checked_scalar_bits(name: str, value: Any) -> int:
-    if checked_int(name, value, 1) not in (4, 8):
-        raise ValueError(f"{name} must be 4 or 8, got {value}")
-    return int(value)
 
 
 def _checked_precision(name: str, value: Any) -> torch.dtype:
@@ -56,22 +66,20 @@ def _checked_weight(name: str, value: Any) -> float:
     return float(value)
 
 
-def _checked_row(name: str, value: Any) -> int | None:
-    return None if value is None else checked_int(name, value, 0)
-
-
 Size = Annotated[int, integer(1)]
 Count = Annotated[int, integer(1, follows_state=True)]
 Bits = Annotated[int, integer(1, 16)]
-ScalarBits = Annotated[int, Setting(torch.int64, _checked_scalar_bits)]
+ScalarBits = Annotated[int, _either(4, 8)]
 Precision = Annotated[torch.dtype, Setting(torch.uint8, _checked_precision)]
 Results = Annotated[int, integer(0, may_change=lambda _: True)]
 Probes = Annotated[int, integer(1, may_change=lambda _: True)]
 Refine = Annotated[int, integer(0, may_change=bool)]  # at 0 there are no vectors to refine by
+RefineBits = Annotated[int, _either(16, 8, since=2)]
+Width = Annotated[int | None, _integer_or_none(1, since=2)]
 Flag = Annotated[bool, Setting(torch.bool, lambda _, value: bool(value))]
 Metric = Annotated[str, Setting(torch.uint8, _checked_metric)]
 Weight = Annotated[float, Setting(torch.float64, _checked_weight, lambda _: True)]
-Row = Annotated[int | None, Setting(torch.int64, _checked_row)]
+Row = Annotated[int | None, _integer_or_none(0)]
 
 
 def declared_by(kind: type) -> dict[str, Setting]:

@@ -5,15 +5,16 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from torchpq._arguments import Array, as_array, as_floats, check_width, dtype_of
+from torchpq._arguments import as_array, as_floats, check_width, dtype_of
 from torchpq._inputs import chunks, finite_floats
 from torchpq._kmeans import seeded
 from torchpq.nn._fitting import random_rotation, training_rows
 from torchpq.nn._geometry import rotated
 from torchpq.nn._indexes.members import Member
+from torchpq.nn._indexes.refinement import center_near
 from torchpq.nn._indexes.vector_index import VectorIndex
 from torchpq.nn._state.module import public
-from torchpq.nn._state.settings import Refine, Results, Size, integer
+from torchpq.nn._state.settings import Refine, RefineBits, Results, Size, integer
 
 
 @public
@@ -27,8 +28,9 @@ class HammingIndex(VectorIndex):
         dim: The width of the float vectors, or the number of bits in a code.
         hash_bits: The number of bits to keep. Other than ``dim``, they follow a random rotation.
         k: The number of results, unless a call names another.
-        refine: Also store float16 vectors, and re-rank the nearest ``refine * k`` by them. Scores
-            are then float32 inner products, descending.
+        refine: Also store the vectors, and re-rank the nearest ``refine * k`` by them. Scores are
+            then float32 inner products, descending.
+        refine_bits: 16 or 8, for each dimension of those vectors.
     """
 
     hash_bits: int
@@ -41,11 +43,12 @@ class HammingIndex(VectorIndex):
         hash_bits: Annotated[int | None, integer(1)] = None,
         k: Results = 10,
         refine: Refine = 0,
+        refine_bits: RefineBits = 16,
     ) -> None:
         hash_bits = dim if hash_bits is None else hash_bits
         super().__init__(locals(), needs_fit=False)
         self.register_buffer("center", torch.zeros(self.dim, dtype=torch.float32))
-        self.rotation, self._places_queries = self._rotation_for(0), True
+        self.rotation, self._op_checks_queries = self._rotation_for(0), False
         self._code_bytes = (self.hash_bits + 7) // 8
         self._storage.declare("codes", torch.uint8, self._code_bytes)
 
@@ -69,7 +72,9 @@ class HammingIndex(VectorIndex):
         total = torch.zeros(self.dim, dtype=torch.float64, device=self._device())
         for start, chunk in chunks(rows, total.device, "reading", progress):
             total += finite_floats(chunk, start).sum(0, dtype=torch.float64)
-        self._set_fit(center=total / len(rows), rotation=self._rotation_for(seed))
+        mean = total / len(rows)
+        vector_center = center_near(mean, chunk.float()) if self._refines else None
+        self._set_fit(center=mean, rotation=self._rotation_for(seed), vector_center=vector_center)
         return self
 
     def _check_input(self, name: str, shape: list[int], dtype: torch.dtype) -> None:
@@ -85,7 +90,7 @@ class HammingIndex(VectorIndex):
         else:
             check_width(f"{name}, being uint8 codes and not floats,", shape, self._code_bytes)
 
-    def _prepared(self, name: str, x: Tensor) -> Tensor:
+    def _for_ops(self, name: str, x: Tensor) -> Tensor:
         return x if x.dtype == torch.uint8 else as_floats(name, x)
 
     def _placed(self, x: Tensor) -> Tensor:
@@ -97,14 +102,19 @@ class HammingIndex(VectorIndex):
     def _encode(self, x: Tensor) -> dict[str, Tensor]:
         return {"codes": x if x.dtype == torch.uint8 else torch.ops.torchpq.lsh_encode(x.detach())}
 
-    def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        codes, mask = self._storage.flat(self._storage.codes.rows, mask)
-        hashed = self._encode(queries)["codes"]
-        scores, rows = torch.ops.torchpq.hamming_topk(hashed, codes, k, True, mask)
-        return scores, rows, self._storage.ids_of(rows)
+    def _scan(
+        self, queries: Tensor, k: int, mask: Tensor | None, refine: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        storage, hashed = self._storage, self._encode(self._placed(queries))["codes"]
+        if self._refines:  # noqa: SIM102  (TorchScript must see this test alone)
+            if refine > 0:
+                rows = storage.codes.rows, storage.ids.rows, None, None, None, 0, storage.count()
+                return torch.ops.torchpq._search_bits(
+                    queries, hashed, *rows, k, "ip", mask, None, refine, *self._refinement()
+                )
+        codes, mask = storage.flat(storage.codes.rows, mask)
+        scores, found = torch.ops.torchpq.hamming_topk(hashed, codes, k, True, mask)
+        return scores, found, storage.ids_of(found)
 
-    @torch.jit.export
-    def reconstruct(self, ids: Array) -> Tensor:
-        """The binary codes of ``ids``; zeros for id -1. An absent id raises."""
-        rows = self._present_rows(ids)
-        return self._storage.codes.rows[rows].masked_fill((rows < 0).unsqueeze(-1), 0)
+    def _vectors_at(self, rows: Tensor) -> Tensor:
+        return self._storage.codes.rows[rows]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpq.nn._indexes.gradients import is_tracked, through_vectors
+from torchpq.nn._indexes.gradients import through_points
 from torchpq.nn._indexes.vector_index import VectorIndex
 from torchpq.nn._state.module import public
 from torchpq.nn._state.settings import Metric, Precision, Probes, Results, Size
@@ -26,15 +26,15 @@ class Points(VectorIndex):
     def _decode(self, columns: dict[str, Tensor]) -> Tensor:
         return columns["points"].float()
 
-    def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _scan(
+        self, queries: Tensor, k: int, mask: Tensor | None, refine: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
         return torch.ops.torchpq._search_points(
-            queries, self._storage.points.rows, *self._lists(None), k, self._op_metric, mask
+            queries, self._storage.points.rows, *self._op_arguments(None, k, mask, refine)
         )
 
-    def _differentiable(self, scores: Tensor, rows: Tensor, queries: Tensor) -> Tensor:
-        if not (is_tracked([queries]) or torch.jit.is_tracing()):
-            return scores
-        return through_vectors(scores, rows, queries, self._storage.points.rows, self._metric)
+    def _through_codes(self, scores: Tensor, rows: Tensor, queries: Tensor) -> Tensor:
+        return through_points(scores, rows, queries, self._storage.points.rows, self._metric)
 
 
 @public

@@ -8,12 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from torchpq.nn._fitting import codebook_shape, identity, learn_codebook
-from torchpq.nn._geometry import decoded
-from torchpq.nn._indexes.gradients import is_tracked, through_codes
+from torchpq.nn._geometry import decoded, left_out
+from torchpq.nn._indexes.gradients import through_codes
 from torchpq.nn._indexes.members import Member
 from torchpq.nn._indexes.vector_index import VectorIndex
 from torchpq.nn._state.module import public
-from torchpq.nn._state.settings import Bits, Flag, Metric, Probes, Refine, Results, Size
+from torchpq.nn._state.settings import (
+    Bits,
+    Flag,
+    Metric,
+    Probes,
+    Refine,
+    RefineBits,
+    Results,
+    Size,
+    Width,
+)
 
 
 class ProductCodes(VectorIndex):
@@ -24,10 +34,15 @@ class ProductCodes(VectorIndex):
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         super().__init__(arguments, needs_fit=True)
-        shape = codebook_shape("dim", self.dim, self.m, self.bits)
+        self._rotates = self.rotate or arguments["rotate_to"] is not None
+        name = "dim" if arguments["rotate_to"] is None else "rotate_to"
+        remedy = f", or pass rotate_to={self._width + -self._width % self.m}"
+        shape = codebook_shape(name, self._width, self.m, self.bits, remedy)
         self.codebook = nn.Parameter(torch.zeros(shape, dtype=torch.float32), requires_grad=False)
         self._codewords = shape[1]
-        self.rotation = identity(self.dim) if self.rotate else None
+        self.rotation = identity(self._width, self.dim) if self._rotates else None
+        self._scores_fall_short = self._width < self.dim and self._metric == "l2"
+        self._scores_fall_short &= not self._refines
         self._storage.declare("codes", torch.uint8, (self.m * self.bits + 7) // 8)
 
     def _keeps_dtype(self, name: str) -> bool:
@@ -36,7 +51,7 @@ class ProductCodes(VectorIndex):
     def _learn(
         self, x: Tensor, rng: np.random.Generator, progress: bool | None
     ) -> dict[str, Tensor | None]:
-        codebook, rotation = learn_codebook(x, self.codebook.shape, self.rotate, rng, progress)
+        codebook, rotation = learn_codebook(x, self.codebook.shape, self._rotates, rng, progress)
         return {"codebook": codebook, "rotation": rotation}
 
     def _encode(self, x: Tensor) -> dict[str, Tensor]:
@@ -45,11 +60,23 @@ class ProductCodes(VectorIndex):
     def _decode(self, columns: dict[str, Tensor]) -> Tensor:
         return decoded(columns["codes"], self.codebook, self.bits)
 
-    def _differentiable(self, scores: Tensor, rows: Tensor, queries: Tensor) -> Tensor:
-        codebook = self.codebook
-        if not (is_tracked([queries, codebook]) or torch.jit.is_tracing()):
-            return scores
-        codes = self._storage.codes.rows, codebook, self.bits
+    def _scan(
+        self, queries: Tensor, k: int, mask: Tensor | None, refine: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        codebook, codes = self.codebook, self._storage.codes.rows
+        scores, rows, ids = torch.ops.torchpq._search_pq_codes(
+            queries, codebook, codes, *self._op_arguments(None, k, mask, refine)
+        )
+        if self._scores_fall_short:  # by the query's distance from the axes that are kept
+            distances = torch.ops.torchpq.l2norm(left_out(queries.detach(), self.rotation), True)
+            scores = torch.where(rows < 0, scores, scores + distances.unsqueeze(-1))
+        return scores, rows, ids
+
+    def _sources(self, queries: Tensor) -> list[Tensor]:
+        return [queries, self.codebook]
+
+    def _through_codes(self, scores: Tensor, rows: Tensor, queries: Tensor) -> Tensor:
+        codes = self._storage.codes.rows, self.codebook, self.bits
         lists = self.centroids, self._storage.starts, self._storage.ends
         return through_codes(scores, rows, queries, *codes, self._metric, self.rotation, *lists)
 
@@ -59,11 +86,14 @@ class PQIndex(ProductCodes):
     """Stores each vector as ``m`` codes of ``bits`` bits, and scans them all for each query.
 
     Args:
-        dim: The width of the vectors, a multiple of ``m``.
+        dim: The width of the vectors. ``m`` must divide it, or else ``rotate_to``.
         metric: ``"l2"`` (squared distance), ``"ip"`` or ``"cosine"``.
         k: The number of results, unless a call names another.
         rotate: Learn a rotation (OPQ) that makes the codes more accurate.
-        refine: Also store float16 vectors, and re-rank the best ``refine * k`` by them.
+        refine: Also store the vectors more precisely, and re-rank the best ``refine * k`` by them.
+        refine_bits: 16 or 8, for each dimension of those vectors.
+        rotate_to: Rotate into this many dimensions: the principal axes if they are fewer than
+            ``dim``, and padded if they are more. It implies ``rotate``.
     """
 
     def __init__(
@@ -76,15 +106,11 @@ class PQIndex(ProductCodes):
         k: Results = 10,
         rotate: Flag = False,
         refine: Refine = 0,
+        refine_bits: RefineBits = 16,
+        rotate_to: Width = None,
     ) -> None:
         super().__init__(locals())
         self.register_buffer("centroids", None)
-
-    def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        codebook, codes = self.codebook, self._storage.codes.rows
-        return torch.ops.torchpq._search_pq_codes(
-            queries, codebook, codes, *self._lists(None), k, self._op_metric, mask
-        )
 
 
 @public
@@ -107,12 +133,7 @@ class IVFPQIndex(ProductCodes):
         k: Results = 10,
         rotate: Flag = False,
         refine: Refine = 0,
+        refine_bits: RefineBits = 16,
+        rotate_to: Width = None,
     ) -> None:
         super().__init__(locals())
-
-    def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        storage, codebook, centroids = self._storage, self.codebook, self.centroids
-        stored = storage.codes.rows, storage.ids.rows, storage.starts, storage.ends
-        return torch.ops.torchpq._probe_and_search(
-            queries, centroids, codebook, *stored, self.nprobe, k, self._op_metric, mask
-        )

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchpq.nn._indexes.gradients import is_tracked, through_scalar_codes
+from torchpq.nn._indexes.gradients import through_scalar_codes
 from torchpq.nn._indexes.members import Member
 from torchpq.nn._indexes.vector_index import VectorIndex
 from torchpq.nn._state.module import public
-from torchpq.nn._state.settings import Metric, Probes, Refine, Results, ScalarBits, Size
+from torchpq.nn._state.settings import Metric, Probes, Refine, RefineBits, Results, ScalarBits, Size
 
 
 class ScalarCodes(VectorIndex):
@@ -25,31 +25,29 @@ class ScalarCodes(VectorIndex):
 
     def _origins(self) -> Tensor:
         """``[lists, dim]``: the centre of a flat index is the centroid of its one list."""
-        if self._has_lists:
-            return self.centroids
-        else:
-            return self.center.unsqueeze(0)
+        return self.centroids if self._has_lists else self.center
 
     def _offsets(self, lists: Tensor) -> Tensor | None:
         return self._origins()[lists]
 
     def _encode(self, x: Tensor) -> dict[str, Tensor]:
-        residuals = x if self._has_lists else x - self._origins()
+        residuals = x if self._has_lists else x - self.center
         codes, scales = torch.ops.torchpq.sq_encode(residuals, self.bits)
         return {"codes": codes, "scales": scales}
 
     def _decode(self, columns: dict[str, Tensor]) -> Tensor:
         return torch.ops.torchpq.sq_decode(columns["codes"], columns["scales"], self.dim, self.bits)
 
-    def _scan(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _scan(
+        self, queries: Tensor, k: int, mask: Tensor | None, refine: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
         codes = self._storage.codes.rows, self._storage.scales.rows, self.bits
+        center = None if self._has_lists else self.center
         return torch.ops.torchpq._search_scalar_codes(
-            queries, *codes, *self._lists(self._origins()), k, self._op_metric, mask
+            queries, *codes, *self._op_arguments(center, k, mask, refine)
         )
 
-    def _differentiable(self, scores: Tensor, rows: Tensor, queries: Tensor) -> Tensor:
-        if not (is_tracked([queries]) or torch.jit.is_tracing()):
-            return scores
+    def _through_codes(self, scores: Tensor, rows: Tensor, queries: Tensor) -> Tensor:
         storage = self._storage
         codes = storage.codes.rows, storage.scales.rows, self.bits
         lists = self._origins(), storage.starts, storage.ends
@@ -67,7 +65,8 @@ class SQIndex(ScalarCodes):
         bits: 8 or 4.
         metric: ``"l2"`` (squared distance), ``"ip"`` or ``"cosine"``.
         k: The number of results, unless a call names another.
-        refine: Also store float16 vectors, and re-rank the best ``refine * k`` by them.
+        refine: Also store the vectors more precisely, and re-rank the best ``refine * k`` by them.
+        refine_bits: 16 or 8, for each dimension of those vectors.
     """
 
     def __init__(
@@ -78,12 +77,13 @@ class SQIndex(ScalarCodes):
         metric: Metric = "l2",
         k: Results = 10,
         refine: Refine = 0,
+        refine_bits: RefineBits = 16,
     ) -> None:
         super().__init__(locals(), needs_fit=False)
-        self.register_buffer("center", torch.zeros(self.dim, dtype=torch.float32))
+        self.register_buffer("center", torch.zeros(1, self.dim, dtype=torch.float32))
 
     def _keeps_dtype(self, name: str) -> bool:
-        return name == "center"
+        return name == "center" or super()._keeps_dtype(name)
 
     def _learn(
         self, x: Tensor, rng: np.random.Generator, progress: bool | None
@@ -109,5 +109,6 @@ class IVFSQIndex(ScalarCodes):
         nprobe: Probes = 32,
         k: Results = 10,
         refine: Refine = 0,
+        refine_bits: RefineBits = 16,
     ) -> None:
         super().__init__(locals(), needs_fit=True)

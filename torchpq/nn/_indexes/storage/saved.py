@@ -25,7 +25,8 @@ def read_rows(
                 torch.finfo(own.dtype).min, torch.finfo(own.dtype).max
             )
         rows[name] = saved
-    if not (may_borrow and count > 0 and device.type == "cpu" and _are_mapped([*rows.values()])):
+    given = [x for name, x in rows.items() if name not in state.implied]
+    if not (may_borrow and count > 0 and device.type == "cpu" and _are_mapped(given)):
         for name, saved in rows.items():
             rows[name] = blank(name, saved[:0].to(device), count + 1)
             rows[name][:count] = saved
