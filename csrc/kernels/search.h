@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/context.h"
+#include "kernels/filter.h"
 #include "kernels/types.h"
 
 namespace torchpq {
@@ -26,6 +27,16 @@ struct PqCodes {
 struct Bits {
   const uint8_t* codes;  // (rows, bytes)
   int64_t bytes;         // >= 1
+};
+
+// The vectors to refine by, which a range search scans like rows. One stands for centre + scale *
+// value, whatever its list. They take no centroids.
+struct FineVectors {
+  const void* values;  // (rows, dim): float16, or int8
+  int bits;
+  int64_t dim;          // >= 1
+  const float* scales;  // (rows)
+  const float* centre;  // (dim)
 };
 
 // Lists. The defaults are a flat search: one list of all rows, which every query probes.
@@ -69,6 +80,11 @@ struct TopK {
   // If not null, `ids` gets the entry of `row_ids` for each row found, and -1 for an empty slot.
   const int64_t* row_ids = nullptr;  // (rows)
   int64_t* ids = nullptr;            // (queries, k)
+
+  // If not null, the search selects nothing. It counts the rows that it could return and that score
+  // a query's threshold or better.
+  int64_t* counts = nullptr;          // (queries)
+  const float* thresholds = nullptr;  // (queries), also for kHamming
 };
 
 struct Search {
@@ -77,6 +93,7 @@ struct Search {
   Metric metric;
   Lists lists;
   TopK top;
+  Filter filter{};
 };
 
 // A score and a row share one 64-bit key.
@@ -86,10 +103,12 @@ void search(CpuContext& context, const Search& args, const Points& rows);
 void search(CpuContext& context, const Search& args, const PqCodes& rows);
 void search(CpuContext& context, const Search& args, const ScalarCodes& rows);
 void search(CpuContext& context, const Search& args, const Bits& rows);
+void search(CpuContext& context, const Search& args, const FineVectors& rows);
 void search(CudaContext& context, const Search& args, const Points& rows);
 void search(CudaContext& context, const Search& args, const PqCodes& rows);
 void search(CudaContext& context, const Search& args, const ScalarCodes& rows);
 void search(CudaContext& context, const Search& args, const Bits& rows);
+void search(CudaContext& context, const Search& args, const FineVectors& rows);
 
 // A second stage: the best k of each query's own candidates, by vectors that are more precise than
 // the rows that were searched. A vector stands for centre + scale * value, and is scored like a row
