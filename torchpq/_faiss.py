@@ -1,5 +1,6 @@
 """Moves indexes to and from Faiss. Codes have the same bytes in both, so nothing is retrained."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -142,7 +143,7 @@ def to_faiss(module: PQIndex | IVFPQIndex | HammingIndex) -> Any:
     """A Faiss CPU index with the same codes, ids and ``nprobe``.
 
     Rotation and the cosine metric become an ``IndexPreTransform``. A flat index whose ids are not
-    its row numbers is wrapped in an ``IDMap2``.
+    its row numbers is wrapped in an ``IDMap2``. Fields stay behind, with a warning.
     """
     faiss = _faiss()
     if not isinstance(module, PQIndex | IVFPQIndex | HammingIndex):
@@ -172,6 +173,11 @@ def to_faiss(module: PQIndex | IVFPQIndex | HammingIndex) -> Any:
         index.construct_rev_map()
     for layer in layers:  # Last, because an IDMap wraps only an index that says it is empty.
         layer.ntotal = len(ids)
+    if module.fields:
+        warnings.warn(
+            f"Faiss has no fields, so {', '.join(module.fields)} stay behind; see get_fields",
+            stacklevel=2,
+        )
     return index
 
 

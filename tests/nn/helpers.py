@@ -64,14 +64,40 @@ def fitted(kind, device="cpu"):
     return copy.deepcopy(_fitted(kind, device))
 
 
-def filled(kind, device="cpu"):
-    """300 vectors under ids 0, 3, 6, ..., added in pieces so that lists have moved."""
-    index = fitted(kind, device)
+def _fill(index, values_of):
     x, ids = vectors(300, 1), torch.arange(300) * 3
     x[-7:] = x[0] + x[-7:] / 100  # overflows one list
     for rows in torch.arange(300).split([60, 30, 203, 7]):
-        index.add(x[rows], ids[rows])
+        index.add(x[rows], ids[rows], fields=values_of(ids[rows]))
     return index
+
+
+def filled(kind, device="cpu"):
+    """300 vectors under ids 0, 3, 6, ..., added in pieces so that lists have moved."""
+    return _fill(fitted(kind, device), lambda ids: None)
+
+
+FIELDS = {"shop": torch.int64, "price": torch.float32, "tags": torch.int64}
+
+
+def field_values(ids):
+    """What `labelled` stores under these ids."""
+    return {"shop": ids % 7, "price": (ids * 37 % 100) / 4, "tags": ids % 16 - 2**62 * (ids % 2)}
+
+
+@functools.cache
+def _fitted_with_fields(kind, device):
+    plain = MAKERS[kind]()
+    return type(plain)(**plain._settings(), fields=FIELDS).to(device).fit(vectors(400, 0))
+
+
+def fitted_with_fields(kind, device="cpu"):
+    return copy.deepcopy(_fitted_with_fields(kind, device))
+
+
+def labelled(kind, device="cpu"):
+    """As `filled`, with FIELDS."""
+    return _fill(fitted_with_fields(kind, device), field_values)
 
 
 def module_and_input(kind, device="cpu", batch=5):

@@ -1,7 +1,7 @@
 """``build_index``: plans a layout for each kind of code, and builds the cheapest ones first."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -19,6 +19,7 @@ from torchpq._build_index.tuning import Tuner
 from torchpq._inputs import first_bad_row
 from torchpq._kmeans import seeded
 from torchpq.nn._fitting import subset
+from torchpq.nn._indexes.fields import as_values, check_mapping, checked_fields
 from torchpq.nn._indexes.vector_index import VectorIndex
 
 # Where a limit may rule the recall out, lists are planned for this one, whatever is asked for. The
@@ -36,6 +37,7 @@ def build_index(
     bytes_per_vector: int | None = None,
     queries: Array | None = None,
     ids: Array | None = None,
+    fields: Mapping[str, Array] | None = None,
     device: torch.device | str | int | None = None,
     seed: int = 0,
     progress: bool | None = None,
@@ -54,6 +56,7 @@ def build_index(
             out, a ``ValueError`` gives the best one reached.
         queries: Typical queries to measure recall on, if they are unlike the rows of ``x``.
         ids: As in ``add``.
+        fields: Values, as in ``add``. Floats declare a float32 field, and others an int64 one.
         device: Where to build and keep the index; by default where ``x`` is.
         progress: Whether to show progress bars; by default on a terminal, for long steps.
     """
@@ -65,7 +68,8 @@ def build_index(
         limit = checked_int("bytes_per_vector", bytes_per_vector, 1)
     if queries is not None:
         queries = _checked_queries(queries, dim, device)
-    whole = exact(dim).empty(metric, k).to(device)
+    dtypes, values = _declared_and_checked({} if fields is None else fields, count)
+    whole = exact(dim).empty(metric, k, dtypes).to(device)
     ids = whole._claim(ids, [count], False)[0]
 
     if recall < 1 or limit < exact(dim).bytes_per_vector:
@@ -75,13 +79,13 @@ def build_index(
         def built(layout: Layout) -> VectorIndex:
             # Fresh draws, so that an index does not depend on which were tried before it.
             sample = corpus[subset(judge.training_rows, layout.training_rows, seeded(seed))]
-            index = layout.empty(metric, k).to(device)
-            index.fit(sample, seed=seed, progress=progress).add(x, ids, progress=progress)
+            index = layout.empty(metric, k, dtypes).to(device)
+            index.fit(sample, seed=seed, progress=progress).add(x, ids, False, progress, values)
             return index
 
         if (index := _cheapest(corpus, judge, recall, limit, built, rng)) is not None:
             return index
-    whole.add(x, ids, progress=progress)
+    whole.add(x, ids, False, progress, values)
     return whole
 
 
@@ -126,6 +130,20 @@ def _checked_vectors(x: Any) -> Array:
     if rows.ndim != 2 or 0 in rows.shape:
         raise ValueError(f"x must have shape [N, dim], both at least 1, got {list(rows.shape)}")
     return rows
+
+
+def _declared_and_checked(
+    fields: Any, count: int
+) -> tuple[dict[str, torch.dtype], dict[str, Array]]:
+    """Their dtypes and values. A bad one must not wait for the first index to be fitted."""
+    check_mapping("fields", fields, '{"price": prices}')
+    given = {name: as_values(f"field {name!r}", x, False) for name, x in fields.items()}
+    likes = {
+        name: x.new_empty(0, dtype=torch.float32 if x.is_floating_point() else torch.int64)
+        for name, x in given.items()
+    }
+    values = checked_fields(dict(given), likes, [count], True)
+    return {name: x.dtype for name, x in likes.items()}, dict(values)
 
 
 def _checked_device(device: torch.device | str | int | None, x: Array) -> torch.device:

@@ -8,6 +8,7 @@ import torch
 from torchpq import nn
 from torchpq.nn._fitting import ROWS_PER_CENTROID, codebook_rows
 from torchpq.nn._indexes.vector_index import VectorIndex
+from torchpq.nn._state.settings import Fields
 
 Codes = Literal["float32", "float16", "scalar", "product"]
 
@@ -38,8 +39,8 @@ class Layout:
         """All that a fit can use."""
         return max(ROWS_PER_CENTROID * self.nlist, codebook_rows(256))
 
-    def empty(self, metric: str, k: int) -> VectorIndex:
-        settings: dict[str, Any] = {"dim": self.dim, "metric": metric, "k": k}
+    def empty(self, metric: str, k: int, fields: Fields = None) -> VectorIndex:
+        settings: dict[str, Any] = {"dim": self.dim, "metric": metric, "k": k, "fields": fields}
         if self.nlist:
             settings["nlist"] = self.nlist
         if self.codes == "scalar":

@@ -43,10 +43,7 @@ def prepare(model: Model) -> Model:
             "names": [(name, _class_name(_parent(model, name))) for name in names],
             "kind": module._KIND.__name__,
             "class": _class_name(module),
-            "settings": {
-                name: str(value) if isinstance(value, torch.dtype) else value
-                for name, value in module._settings().items()
-            },
+            "settings": module._plain_settings(),
         }
         for module, names in places.items()
     ]

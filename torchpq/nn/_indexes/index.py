@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchpq._arguments import Array, as_array, as_id_set, as_ids, as_tensor, checked_int, dtype_of
 from torchpq._inputs import chunk_at, chunk_starts
+from torchpq.nn._indexes.fields import checked_fields, column_name
 from torchpq.nn._indexes.ids import holds, rows_of
 from torchpq.nn._indexes.members import attach
 from torchpq.nn._indexes.storage.lists import Storage
@@ -24,12 +25,17 @@ class Index(Module):
     __constants__ = ["_has_lists"]  # noqa: RUF012  (so that a script compiles one branch alone)
     k: int
     if TYPE_CHECKING:
+        fields: Mapping[str, torch.dtype]
         _storage: Storage
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         super().__init__(arguments)
         self._has_lists = "nlist" in self._SETTINGS
         attach(self, "_storage", Storage(self._settings().get("nlist", 1)))
+        self._column_of = {"id": "ids"}  # for each field
+        for name, dtype in self._settings().get("fields", {}).items():
+            self._column_of[name] = column_name(name)
+            self._storage.declare(column_name(name), dtype)
         self.ntotal = 0  # an attribute, as a saved script loses its properties
 
     # What a subclass defines.
@@ -107,6 +113,56 @@ class Index(Module):
             )
         return ids
 
+    # Fields.
+
+    def _fields(self) -> dict[str, Tensor]:
+        """The columns of the declared fields."""
+        columns, fields = self._storage.columns(), torch.jit.annotate(dict[str, Tensor], {})
+        for name, column in self._column_of.items():
+            if name != "id":
+                fields[name] = columns[column]
+        return fields
+
+    def _field_entries(
+        self, given: dict[str, Array] | None, shape: list[int], needs_all: bool
+    ) -> dict[str, Tensor]:
+        """Checked and flat, under the names of their columns."""
+        values = checked_fields(given, self._fields(), shape, needs_all)
+        return {self._column_of[name]: x for name, x in values.items()}
+
+    @torch.jit.export
+    def get_fields(self, ids: Array) -> dict[str, Tensor]:
+        """Each declared field's values, in the shape of ``ids``. Id -1 has zeros, and an absent
+        one raises."""
+        rows = self._present_rows(ids)
+        return {name: x.take(rows).masked_fill(rows < 0, 0) for name, x in self._fields().items()}
+
+    @torch.jit.export
+    def set_fields(self, ids: Array, fields: dict[str, Array]) -> None:
+        """Gives distinct ``ids`` new values of some fields: one for each id, or one for all.
+
+        Id -1 is skipped, and an absent one raises. A failed call changes nothing.
+        """
+        if not torch.jit.is_scripting():
+            return self._change(self._set_fields, ids, fields)
+        return self._set_fields(ids, fields)
+
+    def _set_fields(self, ids: Array, fields: dict[str, Array]) -> None:
+        self._check_intact()
+        rows = self._present_rows(ids)
+        values = self._field_entries(fields, list(rows.shape), False)
+        rows, places = rows.flatten().sort()
+        repeats = rows[1:][(rows[1:] == rows[:-1]) & (rows[1:] >= 0)]
+        if repeats.numel() > 0:
+            raise ValueError(
+                f"ids must be distinct, but {int(self._storage.ids_of(repeats)[0])} repeats; keep "
+                "one value for each id"
+            )
+        skipped = int((rows < 0).sum())
+        self._storage.write(
+            rows[skipped:], {name: x[places[skipped:]] for name, x in values.items()}
+        )
+
     # Finding.
 
     def _device(self) -> torch.device:
@@ -139,30 +195,43 @@ class Index(Module):
         ids: Array | None = None,
         replace: bool = False,
         progress: bool | None = None,
+        fields: dict[str, Array] | None = None,
     ) -> Tensor:
         """Stores ``x [..., dim]``, a tensor or a NumPy array on any device, and returns its ids.
 
         ``ids`` are distinct and at least 0. One that is present raises, or with ``replace`` gets
-        its new vector. Automatic ids start above the largest so far. A failed call changes nothing.
+        its new vector. Automatic ids start above the largest so far. ``fields`` has a value
+        of each field for each vector, or one for all. A failed call changes nothing.
         """
         if not torch.jit.is_scripting():
-            return self._change(self._add, as_array("x", x), ids, replace, progress)
-        return self._add(x, ids, replace, progress)
+            return self._change(self._add, as_array("x", x), ids, replace, progress, fields)
+        return self._add(x, ids, replace, progress, fields)
 
-    def _add(self, x: Array, ids: Array | None, replace: bool, progress: bool | None) -> Tensor:
+    def _add(
+        self,
+        x: Array,
+        ids: Array | None,
+        replace: bool,
+        progress: bool | None,
+        fields: dict[str, Array] | None,
+    ) -> Tensor:
         self._check_intact()
         self._check_input("x", list(x.shape), dtype_of(x))
         new_ids, stale = self._claim(ids, list(x.shape[:-1]), replace)
+        values = self._field_entries(fields, list(x.shape[:-1]), True)
         x, device = x.reshape(-1, x.shape[-1]), self._device()
         starts = chunk_starts(x, device, "adding", progress)
-        self._store([self._rows_for(chunk_at(x, at, device), at) for at in starts], new_ids, stale)
+        parts = [self._rows_for(chunk_at(x, at, device), at) for at in starts]
+        self._store(parts, new_ids, stale, values)
         return new_ids
 
     def _add_codes(self, codes: Tensor, ids: Tensor, lists: Tensor | None) -> None:
         """Stores rows that were encoded elsewhere, in an index that has no other column."""
         lists = codes.new_zeros(len(codes)) if lists is None else lists
         with self._editing():
-            self._store([(lists.int(), {"codes": codes})], *self._claim(ids, [len(codes)], False))
+            self._store(
+                [(lists.int(), {"codes": codes})], *self._claim(ids, [len(codes)], False), {}
+            )
 
     def _claim(self, ids: Array | None, shape: list[int], replace: bool) -> tuple[Tensor, Tensor]:
         """Checks or makes the ids of new vectors. Also returns the rows that they replace."""
@@ -201,7 +270,11 @@ class Index(Module):
         return given, stale
 
     def _store(
-        self, parts: list[tuple[Tensor, dict[str, Tensor]]], ids: Tensor, stale: Tensor
+        self,
+        parts: list[tuple[Tensor, dict[str, Tensor]]],
+        ids: Tensor,
+        stale: Tensor,
+        fields: dict[str, Tensor],
     ) -> None:
         if ids.numel() == 0:
             return
@@ -210,6 +283,8 @@ class Index(Module):
         for lists, columns in parts:
             last = first + lists.size(0)
             columns["ids"] = ids.flatten()[first:last]
+            for name, values in fields.items():
+                columns[name] = values[first:last]
             self._storage.write(rows[first:last], columns)
             first = last
         self._storage.largest_id = max(self._storage.largest_id, int(ids.max()))

@@ -79,8 +79,9 @@ class StateReader:
         return bytes(self.tensor(name, torch.uint8, [None]).tolist()).decode(errors="replace")
 
     def setting(self, name: str, setting: Setting) -> Any:
-        if self.integer("format_version", 1) < setting.since:
-            return setting.default
+        is_left_out = setting.is_optional and self._prefix + name not in self._state
+        if self.integer("format_version", 1) < setting.since or is_left_out:
+            return setting.checked(name, setting.default)
         is_text = setting.dtype == torch.uint8
         value = self.text(name) if is_text else self.tensor(name, setting.dtype, ()).item()
         try:

@@ -23,7 +23,9 @@ def public(kind: type[Self]) -> type[Self]:
     kind.__module__ = "torchpq.nn"
     kind._KIND, kind._SETTINGS = kind, declared_by(kind)
     # A script checks no assignment, but refuses one to these.
-    fixed = [name for name, it in kind._SETTINGS.items() if not it.may_change(1)]
+    fixed = [
+        name for name, it in kind._SETTINGS.items() if not (it.may_change(1) or it.is_optional)
+    ]
     kind.__constants__ = [*kind.__constants__, *fixed]
     pickles.open_released(kind)
     KINDS[kind.__name__] = kind
@@ -75,7 +77,21 @@ class Module(CheckpointKeys):
     # Settings.
 
     def _settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._SETTINGS}
+        """As the constructor takes them and a state holds them: without empty optional ones."""
+        values = {name: getattr(self, name) for name in self._SETTINGS}
+        return {
+            name: dict(value) if isinstance(value, Mapping) else value
+            for name, value in values.items()
+            if not self._SETTINGS[name].is_optional or value
+        }
+
+    def _plain_settings(self) -> dict[str, Any]:
+        """As numbers and text."""
+        kinds = self._SETTINGS
+        return {
+            name: kinds[name].as_text(value) if kinds[name].dtype == torch.uint8 else value
+            for name, value in self._settings().items()
+        }
 
     def __setattr__(self, name: str, value: Any) -> None:
         if (setting := self._SETTINGS.get(name)) is not None and name in self.__dict__:
@@ -136,15 +152,15 @@ class Module(CheckpointKeys):
 
     def _other_keys(self) -> list[str]:
         """The keys of the state that are not parameters or buffers."""
-        return ["format_version", "kind", *self._SETTINGS, "fitted", *self._content_keys()]
+        return ["format_version", "kind", *self._settings(), "fitted", *self._content_keys()]
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         destination[prefix + "format_version"] = stored(VERSION)
         destination[prefix + "kind"] = stored(self._KIND.__name__, torch.uint8)
-        for name, setting in self._SETTINGS.items():
-            destination[prefix + name] = stored(getattr(self, name), setting.dtype)
+        for name, value in self._plain_settings().items():
+            destination[prefix + name] = stored(value, self._SETTINGS[name].dtype)
         destination[prefix + "fitted"] = stored(self._fitted, torch.bool)
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update({prefix + name: value for name, value in self._contents().items()})
@@ -157,7 +173,7 @@ class Module(CheckpointKeys):
             may_change = setting.may_change(own) and setting.may_change(saved)
             if saved != own and not (may_change or setting.follows_state):
                 raise StateError(f"it has {name}={saved!r}, but this module has {name}={own!r}")
-            super().__setattr__(name, saved)
+            super().__setattr__(name, own if saved == own else saved)
         self._fitted = bool(state.tensor("fitted", torch.bool, ()))
 
     def _load_from_state_dict(

@@ -3,7 +3,7 @@ gives its name and default; checking, saving, loading and ``repr`` follow from t
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -19,6 +19,8 @@ class Setting:
     may_change: Callable[[Any], bool] = lambda value: False  # from and to values that pass this
     follows_state: bool = False  # fixed, except that a load takes it from the state
     since: int = 1  # the first format version that has it; an older state means the default
+    is_optional: bool = False  # a state leaves it out where it is empty
+    as_text: Callable[[Any], str] = str  # for uint8; `checked` takes that text too
     default: Any = inspect.Parameter.empty
 
 
@@ -60,6 +62,46 @@ def _checked_precision(name: str, value: Any) -> torch.dtype:
     )
 
 
+class _ReadOnly(Mapping[str, torch.dtype]):
+    """Unlike ``MappingProxyType``, it can be pickled."""
+
+    def __init__(self, entries: dict[str, torch.dtype]) -> None:
+        self._entries = entries
+
+    def __getitem__(self, name: str) -> torch.dtype:
+        return self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return repr(self._entries)
+
+
+def _fields_as_text(fields: Mapping[str, torch.dtype]) -> str:
+    return ",".join(f"{name}:{dtype}" for name, dtype in fields.items())
+
+
+def _checked_fields(name: str, value: Any) -> Mapping[str, torch.dtype]:
+    dtypes = {str(dtype): dtype for dtype in (torch.int64, torch.float32)}
+    if isinstance(value, str) and ":" in value:
+        value = dict(entry.partition(":")[::2] for entry in value.split(","))
+    if not (value is None or isinstance(value, Mapping)):
+        raise TypeError(f'{name} must be a dict such as {{"price": torch.float32}}, got {value!r}')
+    fields = dict(value or {})
+    for field, dtype in fields.items():
+        if not isinstance(field, str) or not field.isidentifier():
+            raise ValueError(f"{name} must have identifiers for names, got {field!r}")
+        if field == "id":
+            raise ValueError(f"{name} cannot declare 'id', which every index has as a field")
+        if str(dtype) not in dtypes:
+            raise ValueError(f"field {field!r} must be torch.int64 or torch.float32, got {dtype!r}")
+    return _ReadOnly({str(field): dtypes[str(dtype)] for field, dtype in fields.items()})
+
+
 def _checked_weight(name: str, value: Any) -> float:
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be finite and at least 0, got {value}")
@@ -79,6 +121,10 @@ Width = Annotated[int | None, _integer_or_none(1, since=2)]
 Flag = Annotated[bool, Setting(torch.bool, lambda _, value: bool(value))]
 Metric = Annotated[str, Setting(torch.uint8, _checked_metric)]
 Weight = Annotated[float, Setting(torch.float64, _checked_weight, lambda _: True)]
+Fields = Annotated[
+    Mapping[str, torch.dtype] | None,
+    Setting(torch.uint8, _checked_fields, since=2, is_optional=True, as_text=_fields_as_text),
+]
 Row = Annotated[int | None, _integer_or_none(0)]
 
 

@@ -14,7 +14,7 @@ from torchpq.nn._indexes.members import Member
 from torchpq.nn._indexes.refinement import center_near
 from torchpq.nn._indexes.vector_index import VectorIndex
 from torchpq.nn._state.module import public
-from torchpq.nn._state.settings import Refine, RefineBits, Results, Size, integer
+from torchpq.nn._state.settings import Fields, Refine, RefineBits, Results, Size, integer
 
 
 @public
@@ -31,6 +31,7 @@ class HammingIndex(VectorIndex):
         refine: Also store the vectors, and re-rank the nearest ``refine * k`` by them. Scores are
             then float32 inner products, descending.
         refine_bits: 16 or 8, for each dimension of those vectors.
+        fields: The name and dtype, int64 or float32, of each value to store with a vector.
     """
 
     hash_bits: int
@@ -44,6 +45,7 @@ class HammingIndex(VectorIndex):
         k: Results = 10,
         refine: Refine = 0,
         refine_bits: RefineBits = 16,
+        fields: Fields = None,
     ) -> None:
         hash_bits = dim if hash_bits is None else hash_bits
         super().__init__(locals(), needs_fit=False)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchpq.nn._indexes.gradients import through_points
 from torchpq.nn._indexes.vector_index import VectorIndex
 from torchpq.nn._state.module import public
-from torchpq.nn._state.settings import Metric, Precision, Probes, Results, Size
+from torchpq.nn._state.settings import Fields, Metric, Precision, Probes, Results, Size
 
 
 class Points(VectorIndex):
@@ -46,6 +46,7 @@ class FlatIndex(Points):
         metric: ``"l2"`` (squared distance), ``"ip"`` or ``"cosine"``.
         k: The number of results, unless a call names another.
         dtype: float32, float16 or bfloat16, in which vectors are stored. Scores are float32.
+        fields: The name and dtype, int64 or float32, of each value to store with a vector.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class FlatIndex(Points):
         metric: Metric = "l2",
         k: Results = 10,
         dtype: Precision = torch.float32,
+        fields: Fields = None,
     ) -> None:
         super().__init__(locals(), needs_fit=False)
 
@@ -76,5 +78,6 @@ class IVFFlatIndex(Points):
         nprobe: Probes = 32,
         k: Results = 10,
         dtype: Precision = torch.float32,
+        fields: Fields = None,
     ) -> None:
         super().__init__(locals(), needs_fit=True)

@@ -15,6 +15,7 @@ from torchpq.nn._indexes.vector_index import VectorIndex
 from torchpq.nn._state.module import public
 from torchpq.nn._state.settings import (
     Bits,
+    Fields,
     Flag,
     Metric,
     Probes,
@@ -94,6 +95,7 @@ class PQIndex(ProductCodes):
         refine_bits: 16 or 8, for each dimension of those vectors.
         rotate_to: Rotate into this many dimensions: the principal axes if they are fewer than
             ``dim``, and padded if they are more. It implies ``rotate``.
+        fields: The name and dtype, int64 or float32, of each value to store with a vector.
     """
 
     def __init__(
@@ -108,6 +110,7 @@ class PQIndex(ProductCodes):
         refine: Refine = 0,
         refine_bits: RefineBits = 16,
         rotate_to: Width = None,
+        fields: Fields = None,
     ) -> None:
         super().__init__(locals())
         self.register_buffer("centroids", None)
@@ -135,5 +138,6 @@ class IVFPQIndex(ProductCodes):
         refine: Refine = 0,
         refine_bits: RefineBits = 16,
         rotate_to: Width = None,
+        fields: Fields = None,
     ) -> None:
         super().__init__(locals())

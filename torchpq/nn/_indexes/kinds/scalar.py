@@ -11,7 +11,16 @@ from torchpq.nn._indexes.gradients import through_scalar_codes
 from torchpq.nn._indexes.members import Member
 from torchpq.nn._indexes.vector_index import VectorIndex
 from torchpq.nn._state.module import public
-from torchpq.nn._state.settings import Metric, Probes, Refine, RefineBits, Results, ScalarBits, Size
+from torchpq.nn._state.settings import (
+    Fields,
+    Metric,
+    Probes,
+    Refine,
+    RefineBits,
+    Results,
+    ScalarBits,
+    Size,
+)
 
 
 class ScalarCodes(VectorIndex):
@@ -67,6 +76,7 @@ class SQIndex(ScalarCodes):
         k: The number of results, unless a call names another.
         refine: Also store the vectors more precisely, and re-rank the best ``refine * k`` by them.
         refine_bits: 16 or 8, for each dimension of those vectors.
+        fields: The name and dtype, int64 or float32, of each value to store with a vector.
     """
 
     def __init__(
@@ -78,6 +88,7 @@ class SQIndex(ScalarCodes):
         k: Results = 10,
         refine: Refine = 0,
         refine_bits: RefineBits = 16,
+        fields: Fields = None,
     ) -> None:
         super().__init__(locals(), needs_fit=False)
         self.register_buffer("center", torch.zeros(1, self.dim, dtype=torch.float32))
@@ -110,5 +121,6 @@ class IVFSQIndex(ScalarCodes):
         k: Results = 10,
         refine: Refine = 0,
         refine_bits: RefineBits = 16,
+        fields: Fields = None,
     ) -> None:
         super().__init__(locals(), needs_fit=True)

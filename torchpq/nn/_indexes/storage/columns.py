@@ -93,6 +93,8 @@ class Columns(nn.ModuleDict):
         if self.is_shared or (self.ids.rows.is_inference() and not rows.is_inference()):
             self.make_own()
         for name, column in self.columns().items():
+            if name not in values:
+                continue
             if not torch.jit.is_scripting():
                 will_write(column, rows)
             column.index_copy_(0, rows, values[name].to(column.dtype))
