@@ -1,5 +1,6 @@
 """Reads a large input in chunks, on the device that will work on them."""
 
+import math
 from collections.abc import Iterator
 from functools import cache
 
@@ -13,7 +14,9 @@ from torchpq._progress import tracked
 def first_bad_row(x: Tensor) -> int:
     """The first row of ``x [N, D]`` that is not finite, or -1."""
     # One fast pass clears most input.
-    if bool(torch.ops.torchpq.l2norm(x).sum().isfinite()):
+    if math.isfinite(
+        float(x.sum() if x.dtype == torch.float32 else torch.ops.torchpq.l2norm(x).sum())
+    ):
         return -1
     bad = x.isfinite().all(-1).logical_not().nonzero()
     return int(bad[0]) if bad.numel() > 0 else -1
@@ -36,6 +39,13 @@ def chunk_rows(width: int, device: torch.device) -> int:
     return max(1, elements // max(1, width))
 
 
+def rows_to_encode(x: Array, row_bytes: int, device: torch.device) -> int:
+    """As ``chunk_rows``, but so that a chunk's few float32 copies, if they are large, take less
+    than all of ``x [N, D]`` does at ``row_bytes`` a row."""
+    elements = max(1 << 23, x.shape[0] * row_bytes // 24)
+    return min(chunk_rows(x.shape[1], device), max(1, elements // x.shape[1]))
+
+
 @cache
 def _upload_stream(device: torch.device) -> torch.cuda.Stream:
     """Always the same one, since the allocator keeps freed memory apart for each stream."""
@@ -50,16 +60,16 @@ def _uploaded(rows: Tensor, device: torch.device) -> Tensor:
     return copy
 
 
-def chunk_starts(x: Array, device: torch.device, label: str, progress: bool | None) -> list[int]:
+def chunk_starts(x: Array, step: int, label: str, progress: bool | None) -> list[int]:
     """The first row of each chunk of ``x [N, D]``. There is at least one."""
-    count, step = max(1, x.shape[0]), chunk_rows(x.shape[1], device)
+    count = max(1, x.shape[0])
     if not torch.jit.is_scripting():
         return tracked(range(0, count, step), label, progress)  # type: ignore[return-value]
     return [start for start in range(0, count, step)]
 
 
-def chunk_at(x: Array, start: int, device: torch.device) -> Tensor:
-    rows = x[start : start + chunk_rows(x.shape[1], device)]
+def chunk_at(x: Array, start: int, step: int, device: torch.device) -> Tensor:
+    rows = x if step >= x.shape[0] else x[start : start + step]
     if not torch.jit.is_scripting():
         rows = as_tensor("x", rows)
         # The first copy waits for the current stream, which may still be writing x.
@@ -72,4 +82,5 @@ def chunk_at(x: Array, start: int, device: torch.device) -> Tensor:
 def chunks(
     x: Array, device: torch.device, label: str, progress: bool | None
 ) -> Iterator[tuple[int, Tensor]]:
-    return ((at, chunk_at(x, at, device)) for at in chunk_starts(x, device, label, progress))
+    step = chunk_rows(x.shape[1], device)
+    return ((at, chunk_at(x, at, step, device)) for at in chunk_starts(x, step, label, progress))

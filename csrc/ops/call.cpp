@@ -220,4 +220,10 @@ const void* Call::dense(const char* name, const Tensor& tensor, ScalarType dtype
   return copy.const_data_ptr();
 }
 
+void* Call::in_place(const char* name, const Tensor& tensor) {
+  check(tensor.is_contiguous(), name, " must be contiguous, got ", Described{tensor});
+  dense(name, tensor, tensor.scalar_type());  // checks the device
+  return tensor.mutable_data_ptr();
+}
+
 }  // namespace torchpq::ops

@@ -68,6 +68,8 @@ class Call {
   const uint8_t* binary_codes(const char* name, const Tensor& tensor);
   const bool* mask(const std::optional<Tensor>& mask, int64_t rows);
   Metric metric(const Text& text) const;
+  const void* dense(const char* name, const Tensor& tensor, ScalarType dtype);
+  void* in_place(const char* name, const Tensor& tensor);  // of which no copy will do
 
   Tensor empty(const Shape& shape, ScalarType dtype);
   void* scratch(int64_t bytes);
@@ -76,7 +78,6 @@ class Call {
 
  private:
   bool fits_in_host(int64_t count, int32_t dtype);
-  const void* dense(const char* name, const Tensor& tensor, ScalarType dtype);
 
   const char* op_;
   const char* first_name_;

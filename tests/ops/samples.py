@@ -15,6 +15,8 @@ OPS = [
     "_centroid_means", "_probe_and_search", "sq_encode", "sq_decode", "_search_pq_codes",
     "_search_points", "_search_scalar_codes", "_search_bits", "_refine", "_normalize", "_rotate",
 ]  # fmt: skip
+# These take no batch, and some write in place. test_storage.py has them.
+STORAGE_OPS = ["_map_ids", "_find_ids", "_lists_of", "_place_rows", "_vacate_rows", "_write_rows"]
 PUBLIC_OPS = [op for op in OPS if not op.startswith("_")]
 every_op = pytest.mark.parametrize("op", OPS)
 every_size = pytest.mark.parametrize("size", SIZES)

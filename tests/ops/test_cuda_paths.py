@@ -14,6 +14,7 @@ from ops import test_hamming as hamming
 from ops import test_refine as refine
 from ops import test_rows as rows
 from ops import test_scalar_codec as scalar
+from ops import test_storage as storage
 from ops.checks import FLOATS
 from ops.inputs import METRICS
 from ops.scans import cuda_scan
@@ -198,6 +199,11 @@ for dtype in (*FLOATS, torch.float64):
     for shape in ((517, 100), (9, 4096), (2, 600_011)):
         path("fastest", rows.test_l2norm, shape, dtype)
         path("fastest", rows.test_argmax, shape, dtype)
+for dtype in (torch.int32, torch.int64):
+    path("fastest", storage.test_the_map_follows_every_write, dtype)
+path("fastest", storage.test_rows_of_any_columns_are_written, 40, True)
+for check in (storage.test_lists_of, storage.test_place_rows, storage.test_vacate_rows):
+    path("fastest", check, 37, 300)
 
 
 def follow(name):

@@ -14,7 +14,17 @@ import torchpq
 from leaks import assert_no_leak
 from ops.checks import FLOATS, assert_within
 from ops.inputs import shifted, strided
-from ops.samples import OPS, PUBLIC_OPS, call, changed, every_op, every_size, sample, tensors_in
+from ops.samples import (
+    OPS,
+    PUBLIC_OPS,
+    STORAGE_OPS,
+    call,
+    changed,
+    every_op,
+    every_size,
+    sample,
+    tensors_in,
+)
 
 SLACK = {"_centroid_means": 1e-6, "_normalize": 1e-6}  # They divide.
 
@@ -27,7 +37,7 @@ def assert_as_reference(op, arguments):
 def test_every_op_has_a_sample():
     registered = torch._C._dispatch_get_all_op_names()
     assert {name for name in registered if name.startswith("torchpq::")} == {
-        f"torchpq::{op}" for op in OPS
+        f"torchpq::{op}" for op in OPS + STORAGE_OPS
     }
 
 
@@ -35,7 +45,7 @@ def test_ops_keep_the_schemas_that_saved_models_name():
     """Private ops too. Never change a line of the file: add one."""
     lines = Path(__file__).with_name("schemas.txt").read_text().splitlines()
     kept = [torch._C.parse_schema(line) for line in lines]
-    assert {schema.name for schema in kept} == {f"torchpq::{op}" for op in OPS}
+    assert {schema.name for schema in kept} == {f"torchpq::{op}" for op in OPS + STORAGE_OPS}
     for schema in kept:
         op = getattr(torch.ops.torchpq, schema.name.removeprefix("torchpq::"))
         assert op.default._schema.is_backward_compatible_with(schema), schema

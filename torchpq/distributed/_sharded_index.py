@@ -34,9 +34,9 @@ def _of_the_shard(name: str) -> property:
 class ShardedIndex(nn.Module):
     """Holds a part of the vectors on each rank of ``group``, and searches them all.
 
-    Every method, and ``ntotal``, is collective: all ranks call it, each with its own arguments,
-    which may be empty. If it fails on one rank it raises on all and changes nothing. Backward
-    needs no communication.
+    Every method, ``ntotal`` and ``ids`` are collective: all ranks call them, each with its own
+    arguments, which may be empty. A call that fails on one rank raises on all and changes nothing.
+    Backward needs no communication.
 
     Args:
         index: This rank's shard, with the same settings on every rank. Its state dict is the shard.
@@ -65,6 +65,17 @@ class ShardedIndex(nn.Module):
     def ntotal(self) -> int:
         """The number of vectors on all ranks."""
         return sum(gathered(lambda: self.index.ntotal, self.group))
+
+    @property
+    def ids(self) -> Tensor:
+        """The ids on all ranks, in rank order."""
+        return torch.cat([it["ids"] for it in self._exchange(lambda: {"ids": self.index.ids})])
+
+    def contains(self, ids: Array) -> Tensor:
+        """Whether any rank holds each of ``ids``."""
+        calls = self._exchange(lambda: {"ids": as_ids("ids", ids, self._device)})
+        replies = self._exchange(lambda: [{"held": self.index.contains(it["ids"])} for it in calls])
+        return torch.stack([reply["held"] for reply in replies]).any(0)
 
     def fit(self, x: Any, *, seed: int = 0, progress: bool | None = None) -> "ShardedIndex":
         """Learns one quantizer, on the first rank, from a sample of all ranks' ``x [N, dim]``."""
@@ -138,6 +149,10 @@ class ShardedIndex(nn.Module):
         """Empties the index and restarts automatic ids at 0. The fit is kept."""
         self.index.reset()
 
+    def shrink(self) -> None:
+        """Gives back the spare memory of this rank's shard."""
+        self.index.shrink()
+
     def reconstruct(self, ids: Array, refined: bool = False) -> Tensor:
         """The vectors of ``ids``, from whichever rank holds them, with no gradient."""
         index = self.index
@@ -146,7 +161,7 @@ class ShardedIndex(nn.Module):
             return {"ids": as_ids("ids", ids, self._device), "refined": torch.tensor(bool(refined))}
 
         def reply(call: Message) -> Message:
-            held = Shard(index).holds(call["ids"])
+            held = index.contains(call["ids"])
             vectors = index.reconstruct(call["ids"].masked_fill(~held, -1), bool(call["refined"]))
             return {"held": held, "vectors": vectors}
 

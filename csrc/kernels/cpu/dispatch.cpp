@@ -8,6 +8,7 @@
 #include "kernels/codec.h"
 #include "kernels/rowwise.h"
 #include "kernels/search.h"
+#include "kernels/storage.h"
 
 namespace torchpq {
 
@@ -78,10 +79,14 @@ TORCHPQ_DISPATCH(adc_scan, AdcScan)
 TORCHPQ_DISPATCH(adc_table, AdcTable)
 TORCHPQ_DISPATCH(argmax, Argmax)
 TORCHPQ_DISPATCH(centroid_means, CentroidMeans)
+TORCHPQ_DISPATCH(find_ids, FindIds)
 TORCHPQ_DISPATCH(l2norm, L2norm)
+TORCHPQ_DISPATCH(lists_of, ListsOf)
 TORCHPQ_DISPATCH(lsh_encode, LshEncode)
+TORCHPQ_DISPATCH(map_ids, MapIds)
 TORCHPQ_DISPATCH(normalize, Normalize)
 TORCHPQ_DISPATCH(pack_codes, PackCodes)
+TORCHPQ_DISPATCH(place_rows, PlaceRows)
 TORCHPQ_DISPATCH(pq_decode, PqDecode)
 TORCHPQ_DISPATCH(pq_encode, PqEncode)
 TORCHPQ_DISPATCH(refine, Refinement)
@@ -89,6 +94,8 @@ TORCHPQ_DISPATCH(rotate, Rotate)
 TORCHPQ_DISPATCH(sq_decode, SqDecode)
 TORCHPQ_DISPATCH(sq_encode, SqEncode)
 TORCHPQ_DISPATCH(unpack_codes, UnpackCodes)
+TORCHPQ_DISPATCH(vacate_rows, VacateRows)
+TORCHPQ_DISPATCH(write_rows, WriteRows)
 TORCHPQ_DISPATCH_SEARCH(Bits)
 TORCHPQ_DISPATCH_SEARCH(Points)
 TORCHPQ_DISPATCH_SEARCH(PqCodes)

@@ -35,9 +35,21 @@ def holds(held: Tensor, ids: Tensor, largest: int, count: int) -> Tensor:
     return is_among(held, ids) & (held >= 0)
 
 
-def rows_of(held: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
-    """The row of each of ``ids``, or -1, given the ``rows`` that hold any."""
-    nothing = rows.new_full([1], -1)
-    found, order = torch.cat([held[rows], nothing]).sort()
-    places = torch.searchsorted(found, ids.contiguous()).clamp_max(found.numel() - 1)
-    return torch.cat([rows, nothing])[order[places]].masked_fill(found[places] != ids, -1)
+def range_of_new(ids: Tensor) -> tuple[int, int]:
+    """The least and largest of some 1-D ``ids``, which must be distinct and at least 0."""
+    if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript must see this test alone)
+        if ids.numel() <= 512:  # so few are quicker to look at in Python
+            values = ids.tolist()
+            if len(set(values)) == len(values) and min(values) >= 0:
+                return min(values), max(values)
+    ordered = ids.sort().values
+    is_repeat = ordered[1:] == ordered[:-1]
+    summary: list[int] = torch.stack([ordered[0], ordered[-1], is_repeat.sum()]).tolist()
+    if summary[0] < 0:
+        raise ValueError(f"ids must be below 2**63 and at least 0, got {summary[0]} as int64")
+    if summary[2] > 0:
+        raise ValueError(
+            f"ids must be distinct, but {int(ordered[1:][is_repeat][0])} repeats; keep one "
+            "vector for each id"
+        )
+    return summary[0], summary[1]

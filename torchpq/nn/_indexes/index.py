@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from torchpq._arguments import Array, as_array, as_id_set, as_ids, as_tensor, checked_int, dtype_of
-from torchpq._inputs import chunk_at, chunk_starts
+from torchpq._inputs import chunk_at, chunk_starts, rows_to_encode
 from torchpq.nn._indexes.fields import checked_fields, column_name
-from torchpq.nn._indexes.ids import holds, rows_of
+from torchpq.nn._indexes.ids import holds, range_of_new
 from torchpq.nn._indexes.members import attach
+from torchpq.nn._indexes.storage.columns import is_capturing
 from torchpq.nn._indexes.storage.lists import Storage
 from torchpq.nn._indexes.storage.saved import read_rows
 from torchpq.nn._state.format import StateReader, stored
@@ -85,7 +86,7 @@ class Index(Module):
         if not torch.jit.is_scripting():
             if torch.jit.is_tracing() or torch.compiler.is_exporting():
                 self._storage.note_recording(False)
-            elif _is_capturing(queries):
+            elif is_capturing(queries):
                 self._storage.note_recording(True)
         return found
 
@@ -171,20 +172,34 @@ class Index(Module):
     def _holds(self, ids: Tensor) -> Tensor:
         return holds(self._storage.ids.rows, ids, self._storage.largest_id, self.ntotal)
 
-    def _rows_holding(self, ids: Tensor) -> Tensor:
-        return self._holds(ids).nonzero().flatten()
-
     def _rows_of(self, ids: Tensor) -> Tensor:
-        return rows_of(self._storage.ids.rows, ids, self._rows_holding(ids.flatten()))
+        """The row of each id, or -1."""
+        return self._storage.find(ids)[0]
 
     def _present_rows(self, ids: Array) -> Tensor:
         """The row of each id, and -1 for id -1."""
+        return self._rows_and_padding(ids)[0]
+
+    def _rows_and_padding(self, ids: Array) -> tuple[Tensor, bool]:
+        """Also tells whether any id may be -1."""
         wanted = as_ids("ids", ids, self._device())
-        rows = self._rows_of(wanted)
-        is_absent = (rows < 0) & (wanted != -1)
-        if bool(is_absent.any()):
-            raise ValueError(f"id {int(wanted[is_absent][0])} is not in the index")
-        return rows
+        rows, misses = self._storage.find(wanted)
+        counts: list[int] = misses.tolist()
+        if counts[1] > 0:
+            raise ValueError(
+                f"id {int(wanted[(rows < 0) & (wanted != -1)][0])} is not in the index"
+            )
+        return rows, counts[0] > 0 or torch.jit.is_tracing()
+
+    @property
+    def ids(self) -> Tensor:
+        """A copy of the ids held, in the order of the state dict's rows."""
+        return self._storage.ids_of(self._storage.used_rows())
+
+    @torch.jit.export
+    def contains(self, ids: Array) -> Tensor:
+        """Whether each of ``ids`` is held, as a bool tensor of their shape."""
+        return self._rows_of(as_ids("ids", ids, self._device())) >= 0
 
     # Changing.
 
@@ -217,12 +232,13 @@ class Index(Module):
     ) -> Tensor:
         self._check_intact()
         self._check_input("x", list(x.shape), dtype_of(x))
-        new_ids, stale = self._claim(ids, list(x.shape[:-1]), replace)
+        new_ids, stale, largest = self._claim(ids, list(x.shape[:-1]), replace)
         values = self._field_entries(fields, list(x.shape[:-1]), True)
         x, device = x.reshape(-1, x.shape[-1]), self._device()
-        starts = chunk_starts(x, device, "adding", progress)
-        parts = [self._rows_for(chunk_at(x, at, device), at) for at in starts]
-        self._store(parts, new_ids, stale, values)
+        step = rows_to_encode(x, self._storage.row_bytes, device)
+        starts = chunk_starts(x, step, "adding", progress)
+        parts = [self._rows_for(chunk_at(x, at, step, device), at) for at in starts]
+        self._store(parts, new_ids, stale, largest, values)
         return new_ids
 
     def _add_codes(self, codes: Tensor, ids: Tensor, lists: Tensor | None) -> None:
@@ -233,62 +249,72 @@ class Index(Module):
                 [(lists.int(), {"codes": codes})], *self._claim(ids, [len(codes)], False), {}
             )
 
-    def _claim(self, ids: Array | None, shape: list[int], replace: bool) -> tuple[Tensor, Tensor]:
-        """Checks or makes the ids of new vectors. Also returns the rows that they replace."""
-        count, device = 1, self._device()
+    def _claim(
+        self, ids: Array | None, shape: list[int], replace: bool
+    ) -> tuple[Tensor, Tensor | None, int]:
+        """Checks or makes the ids of new vectors. Also returns any rows that they replace,
+        ascending, and what the largest id so far will be."""
+        count, device, largest = 1, self._device(), self._storage.largest_id
         for size in shape:
             count *= size
-        nothing = torch.empty(0, dtype=torch.int64, device=device)
+        stale: Tensor | None = None
         if ids is None:
-            if self._storage.largest_id > 9223372036854775807 - count:
+            if largest > 9223372036854775807 - count:
                 raise ValueError("automatic ids would overflow int64; pass ids")
-            automatic = torch.arange(1, count + 1, device=device) + self._storage.largest_id
-            return automatic.view(shape), nothing
+            if count == 1:
+                automatic = torch.full(shape, largest + 1, dtype=torch.int64, device=device)
+            else:
+                automatic = torch.arange(1, count + 1, device=device).add_(largest).view(shape)
+            return automatic, stale, largest + count
 
         given = as_ids("ids", ids, device)
         if list(given.shape) != shape and (given.dim() > 1 or given.numel() != count):
             raise ValueError(f"ids must have shape {shape}, one a vector, got {list(given.shape)}")
-        given = given.reshape(shape).clone()
-        if count == 0:
-            return given, nothing
-        ordered = given.flatten().sort().values
-        is_repeat = ordered[1:] == ordered[:-1]
-        summary: list[int] = torch.stack([ordered[0], is_repeat.sum()]).tolist()
-        if summary[0] < 0:
-            raise ValueError(f"ids must be below 2**63 and at least 0, got {summary[0]} as int64")
-        if summary[1] > 0:
+        if count > 0:
+            flat = given.flatten()
+            least, most = range_of_new(flat)
+            stale = self._stale_rows(flat, replace) if least <= largest else None
+            largest = max(largest, most)
+        return given.reshape(shape).clone(), stale, largest
+
+    def _stale_rows(self, ids: Tensor, replace: bool) -> Tensor | None:
+        rows, misses = self._storage.find(ids)
+        counts: list[int] = misses.tolist()
+        if counts[1] == ids.numel():
+            return None
+        if not replace:
             raise ValueError(
-                f"ids must be distinct, but {int(ordered[1:][is_repeat][0])} repeats; keep one "
-                "vector for each id"
+                f"id {int(ids[rows >= 0].min())} is already in the index; pass replace=True to "
+                "update it"
             )
-        stale = self._rows_holding(ordered) if summary[0] <= self._storage.largest_id else nothing
-        if stale.numel() > 0 and not replace:
-            raise ValueError(
-                f"id {int(self._storage.ids_of(stale).min())} is already in the index; pass "
-                "replace=True to update it"
-            )
-        return given, stale
+        return rows.sort().values[counts[1] :]
 
     def _store(
         self,
         parts: list[tuple[Tensor, dict[str, Tensor]]],
         ids: Tensor,
-        stale: Tensor,
+        stale: Tensor | None,
+        largest: int,
         fields: dict[str, Tensor],
     ) -> None:
         if ids.numel() == 0:
             return
-        self._storage.delete(stale)
-        rows, first = self._storage.extend(torch.cat([part[0] for part in parts])), 0
+        storage, entries = self._storage, {"ids": ids.flatten()}
+        entries.update(fields)
+        if stale is not None:
+            storage.delete(stale)
+        if len(parts) > 1:  # room for all at once, so that no row depends on the size of a part
+            nlist = storage.ends.numel()
+            storage.make_room(torch.cat([part[0] for part in parts]).bincount(minlength=nlist))
+        first = 0
         for lists, columns in parts:
             last = first + lists.size(0)
-            columns["ids"] = ids.flatten()[first:last]
-            for name, values in fields.items():
-                columns[name] = values[first:last]
-            self._storage.write(rows[first:last], columns)
+            for name, values in entries.items():
+                columns[name] = values if len(parts) == 1 else values[first:last]
+            storage.append(lists, columns)
             first = last
-        self._storage.largest_id = max(self._storage.largest_id, int(ids.max()))
-        self.ntotal = self._storage.count()
+        storage.largest_id = largest
+        self.ntotal = storage.count()
 
     @torch.jit.export
     def remove(self, ids: Array) -> int:
@@ -298,7 +324,8 @@ class Index(Module):
         return self._remove(ids)
 
     def _remove(self, ids: Array) -> int:
-        rows = self._rows_holding(as_id_set("ids", ids, self._device()).flatten())
+        rows = self._rows_of(as_id_set("ids", ids, self._device()))
+        rows = torch.unique(rows[rows >= 0])
         self._storage.delete(rows)
         self.ntotal = self._storage.count()
         return rows.numel()
@@ -313,6 +340,13 @@ class Index(Module):
     def _reset(self) -> None:
         self._storage.reset()
         self.ntotal = 0
+
+    @torch.jit.export
+    def shrink(self) -> None:
+        """Gives back spare memory: the room to grow, removed rows and the id map."""
+        if not torch.jit.is_scripting():
+            return self._change(self._storage.shrink)
+        return self._storage.shrink()
 
     def _change(self, change: Callable[..., Result], *arguments: Any) -> Result:
         """Runs all of a change or none, and never compiled: its sizes depend on the data."""
@@ -385,11 +419,3 @@ def _no_wider_than_traced(exclude: Tensor, width: int) -> Tensor:
             "most that you need, or script the module"
         )
     return exclude
-
-
-def _is_capturing(queries: Tensor) -> bool:
-    return (
-        queries.is_cuda
-        and not torch.compiler.is_compiling()
-        and torch.cuda.is_current_stream_capturing()
-    )

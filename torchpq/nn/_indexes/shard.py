@@ -57,10 +57,8 @@ class Shard:
     def give_up(self, ids: Tensor, replace: bool) -> None:
         """Checks the ids that all ranks are adding, and removes those that they replace."""
         index = self._index
-        index.remove(index._storage.ids_of(index._claim(ids, [len(ids)], replace)[1]))
-
-    def holds(self, ids: Tensor) -> Tensor:
-        return self._index._rows_of(ids) >= 0
+        if (stale := index._claim(ids, [len(ids)], replace)[1]) is not None:
+            index.remove(index._storage.ids_of(stale))
 
     def is_tracked(self, queries: Any) -> bool:
         """Whether the scores of a search may be differentiated."""

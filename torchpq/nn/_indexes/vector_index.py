@@ -30,7 +30,6 @@ from torchpq.nn._indexes.index import Index
 from torchpq.nn._indexes.members import Member
 from torchpq.nn._indexes.ranking import without
 from torchpq.nn._indexes.refinement import center_near, decoded_vectors, encoded_vectors
-from torchpq.nn._indexes.storage.spans import lists_of
 from torchpq.nn._state.format import StateError, StateReader
 
 Self = TypeVar("Self", bound="VectorIndex")
@@ -78,6 +77,7 @@ class VectorIndex(Index):
             self._storage.declare("vectors", dtype, self.dim)
             self._storage.declare("vector_scales", torch.float32)
             self.register_buffer("vector_center", torch.zeros(self.dim, dtype=torch.float32))
+        self._first_code_column = len(self._storage)  # the kind of code declares the rest
 
     # What a kind of code defines. It also declares its columns.
 
@@ -184,11 +184,13 @@ class VectorIndex(Index):
     def _rows_for(self, x: Tensor, first_row: int) -> tuple[Tensor, dict[str, Tensor]]:
         x = finite_floats(x, first_row) if x.is_floating_point() else self._for_ops("x", x)
         x = self._prepared(x)
-        lists, residuals = x.new_zeros([x.size(0)], dtype=torch.int32), self._placed(x)
+        residuals = self._placed(x)
         if self._has_lists:
             lists = _nearest(residuals, self.centroids)
             if self._stores_residuals:
                 residuals = _residuals(residuals, self.centroids, lists)
+        else:
+            lists = x.new_zeros([x.size(0)], dtype=torch.int32)
         columns = self._encode(residuals)
         for column in columns.values():
             bad = first_bad_row(column) if column.dtype == torch.float16 else -1
@@ -347,9 +349,11 @@ class VectorIndex(Index):
             raise ValueError("refined=True needs the vectors that an index keeps with refine >= 1")
 
     def _vectors_at(self, rows: Tensor) -> Tensor:
-        columns = {name: x[rows] for name, x in self._storage.columns().items()}
-        lists = lists_of(rows, self._storage.starts, self._storage.ends)
-        return unrotated(self._coded(columns, lists), self.rotation)
+        columns = self._storage.columns()
+        codes = {
+            name: columns[name][rows] for name in list(columns.keys())[self._first_code_column :]
+        }
+        return unrotated(self._coded(codes, self._storage.lists_at(rows)), self.rotation)
 
     @torch.jit.export
     def reconstruct(self, ids: Array, refined: bool = False) -> Tensor:
@@ -360,9 +364,9 @@ class VectorIndex(Index):
         binary codes. An absent id raises.
         """
         self._check_intact()
-        rows = self._present_rows(ids)
-        vectors = self._refinement_at(rows) if refined else self._vectors_at(rows)
-        return self._prepared(vectors).masked_fill((rows < 0).unsqueeze(-1), 0)
+        rows, has_padding = self._rows_and_padding(ids)
+        vectors = self._prepared(self._refinement_at(rows) if refined else self._vectors_at(rows))
+        return vectors.masked_fill((rows < 0).unsqueeze(-1), 0) if has_padding else vectors
 
     # Loading.
 

@@ -37,6 +37,13 @@ def transaction(module: nn.Module, in_inference_mode: bool) -> Iterator[None]:
         outer[1].extend(undo)
 
 
+def will_undo(tensor: Tensor, step: Callable[[], Any]) -> None:
+    """Lets the transaction undo a write to ``tensor`` by ``step``, also one that was not made."""
+    originals, undo = _current.get()
+    if id(tensor) in originals:
+        undo.append(step)
+
+
 def will_write(tensor: Tensor, rows: Tensor | None = None) -> None:
     """Lets the transaction undo a write to ``tensor``, or to these rows of it."""
     originals, undo = _current.get()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchpq.nn._fitting import codebook_shape, identity, learn_codebook
-from torchpq.nn._geometry import decoded, left_out
+from torchpq.nn._geometry import decoded, is_tracked, left_out
 from torchpq.nn._indexes.gradients import through_codes
 from torchpq.nn._indexes.members import Member
 from torchpq.nn._indexes.vector_index import VectorIndex
@@ -59,7 +59,9 @@ class ProductCodes(VectorIndex):
         return {"codes": torch.ops.torchpq.pq_encode(x, self.codebook.detach())}
 
     def _decode(self, columns: dict[str, Tensor]) -> Tensor:
-        return decoded(columns["codes"], self.codebook, self.bits)
+        if is_tracked([self.codebook]) or torch.jit.is_tracing():
+            return decoded(columns["codes"], self.codebook, self.bits)
+        return torch.ops.torchpq.pq_decode(columns["codes"], self.codebook)
 
     def _scan(
         self, queries: Tensor, k: int, mask: Tensor | None, refine: int

@@ -6,6 +6,7 @@ empty search slot has id -1. Only columns taken over from a file lack it, until 
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -13,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from torchpq.nn._indexes.members import GrowingBuffer, attach
-from torchpq.nn._state.changes import will_write
+from torchpq.nn._indexes.storage.id_map import found_by_sorting, map_of, stamp_of, usable_slots
+from torchpq.nn._state.changes import will_undo, will_write
 from torchpq.nn._state.module import uncast
 
 # Kept outside the modules, since export restores their attributes and copies must not inherit them.
@@ -26,7 +28,7 @@ def blank(name: str, like: Tensor, rows: int) -> Tensor:
     return like.new_full(shape, -1 if name == "ids" else 0)
 
 
-def _gathered(column: Tensor, rows: Tensor) -> Tensor:
+def gathered(column: Tensor, rows: Tensor) -> Tensor:
     """``column[rows]``, for very many rows. Given one index, CUDA spends a thread block on each
     row, however short; given two it spends a thread on each element, so those are made wide."""
     if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript must see this test alone)
@@ -36,6 +38,18 @@ def _gathered(column: Tensor, rows: Tensor) -> Tensor:
             places = torch.arange(words.size(1), device=rows.device)
             return words[rows[:, None], places].view(column.dtype)
     return column[rows]
+
+
+def write_rows(rows: Tensor, columns: list[Tensor], values: list[Tensor], id_map: Tensor) -> None:
+    """The first column is the ids."""
+    torch.ops.torchpq._write_rows(rows, columns[0], columns[1:], values, id_map)
+
+
+def is_capturing(x: Tensor) -> bool:
+    """Whether a CUDA graph is recording what is done with ``x``."""
+    return (
+        x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+    )
 
 
 class Column(nn.Module):
@@ -59,10 +73,22 @@ class Columns(nn.ModuleDict):
         super().__init__()
         self.is_shared = False  # with a script, a recording or a file
         self.has_spare_row = True
+        self.row_bytes = 0
         self.declare("ids", torch.int64)
+        self.forget_map()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """``nn.Module``'s would take a good part of the time to add a row."""
+        if name in self.__dict__:
+            self.__dict__[name] = value
+        elif name in self._buffers:
+            self._buffers[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def declare(self, name: str, dtype: torch.dtype, *shape: int) -> None:
         attach(self, name, Column(blank(name, torch.empty(0, *shape, dtype=dtype), 1)))
+        self.row_bytes += self[name].rows.nbytes
 
     @torch.jit.export
     def columns(self) -> dict[str, Tensor]:
@@ -76,22 +102,60 @@ class Columns(nn.ModuleDict):
     def read(self, rows: Tensor) -> dict[str, Tensor]:
         return {name: column.index_select(0, rows) for name, column in self.columns().items()}
 
+    # Finding ids. The map is no buffer, as tools that pair buffers need them alike in every copy.
+
+    def forget_map(self) -> None:
+        self.id_map = self.ids.rows.new_empty([0])
+        self.map_room, self.map_stamp = 0, 0  # entries that it can still take; of the ids
+
+    def has_map(self) -> bool:
+        if self.id_map.numel() == 0:
+            return False
+        held = self.ids.rows
+        return self.map_stamp == stamp_of(held) and self.id_map.device == held.device
+
+    @torch.jit.export
+    def find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The row of each id or -1, and two counts: of ids that are -1, and of absent others."""
+        if not torch.jit.is_scripting():
+            if torch.jit.is_tracing() or torch.compiler.is_exporting() or is_capturing(ids):
+                self.note_recording(is_capturing(ids))
+                return found_by_sorting(ids, self.ids.rows)
+            if torch.compiler.is_dynamo_compiling():
+                return torch.compiler.disable(self.find)(ids)
+        held = self.ids.rows
+        if not self.has_map():
+            id_map = map_of(held)
+            self.id_map, self.map_room = id_map, usable_slots(id_map) - self.count()
+            self.map_stamp = stamp_of(held)
+        return torch.ops.torchpq._find_ids(ids, held, self.id_map)
+
+    def count(self) -> int:
+        """The rows in use."""
+        raise NotImplementedError
+
+    # Changing.
+
     def replace(self, columns: dict[str, Tensor]) -> None:
         for name, column in self.items():
             column.rows = columns[name]
         self.is_shared, self.has_spare_row = False, True
+        self.forget_map()
 
     def make_own(self) -> None:
         """Copies the columns, and adds the spare row."""
         spare, columns = int(not self.has_spare_row), self.columns()
         self.replace({name: torch.cat([x, blank(name, x, spare)]) for name, x in columns.items()})
 
-    @torch.jit.export
-    def write(self, rows: Tensor, values: dict[str, Tensor]) -> None:
-        """The only place where rows change in place."""
+    def _will_write(self, rows: Tensor) -> None:
         # Columns made in inference mode take no write outside it.
         if self.is_shared or (self.ids.rows.is_inference() and not rows.is_inference()):
             self.make_own()
+
+    @torch.jit.export
+    def write(self, rows: Tensor, values: dict[str, Tensor]) -> None:
+        """Changes some columns other than the ids."""
+        self._will_write(rows)
         for name, column in self.columns().items():
             if name not in values:
                 continue
@@ -99,24 +163,40 @@ class Columns(nn.ModuleDict):
                 will_write(column, rows)
             column.index_copy_(0, rows, values[name].to(column.dtype))
 
+    def put(self, rows: Tensor, values: list[Tensor], old_values: list[Tensor]) -> None:
+        """Changes whole rows. Each list has an entry for every column, or none for blank rows."""
+        self._will_write(rows)
+        if self.id_map.numel() > 0:
+            self.map_room -= rows.numel() if len(values) > 0 else 0
+            if self.map_room < 0 or not self.has_map():
+                self.forget_map()
+        columns = [column.rows for column in self.values()]
+        if not torch.jit.is_scripting():
+            will_undo(columns[0], partial(write_rows, rows, columns, old_values, self.id_map))
+        write_rows(rows, columns, values, self.id_map)
+
     def blanks(self, count: int) -> dict[str, Tensor]:
         return {name: blank(name, column, count) for name, column in self.columns().items()}
 
-    def move(self, sources: Tensor, targets: Tensor, vacated: Tensor) -> None:
-        self.write(targets, self.read(sources))
-        self.write(vacated, self.blanks(vacated.numel()))
+    def move(self, sources: Tensor, targets: Tensor) -> None:
+        """All ``sources`` end up blank, also one that is its own target."""
+        values = list(self.read(sources).values())
+        self.put(targets, values, list(self.read(targets).values()))
+        self.put(sources, [], values)
 
-    def rearrange(self, sources: Tensor) -> None:
-        """New columns of the rows ``sources``, where -1 gives a blank one."""
-        if not self.has_spare_row:
-            self.make_own()
-        self.replace({name: _gathered(x, sources) for name, x in self.columns().items()})
+    # Sharing.
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        return super()._apply(lambda tensor: uncast(fn, tensor), recurse)
+        super()._apply(lambda tensor: uncast(fn, tensor), recurse)
+        self.forget_map()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"id_map": self.id_map.new_empty([0])}
 
     def __prepare_scriptable__(self) -> "Columns":
         self.is_shared = True
+        self.forget_map()
         return self
 
     def note_recording(self, is_captured: bool) -> None:

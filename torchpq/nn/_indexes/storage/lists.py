@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpq.nn._indexes.ids import is_among
 from torchpq.nn._indexes.members import GrowingBuffer
-from torchpq.nn._indexes.storage.columns import Columns
-from torchpq.nn._indexes.storage.spans import list_sizes, lists_of, packed_starts, span_rows
+from torchpq.nn._indexes.storage.columns import Columns, gathered, write_rows
+from torchpq.nn._indexes.storage.spans import lists_of, packed_starts, span_rows
 
 
 def _with_room(sizes: Tensor) -> Tensor:
@@ -51,20 +50,32 @@ class Storage(Columns):
         count = self.extent.size(0)
         return column[:count], None if mask is None else mask[:count]
 
+    @torch.jit.export
+    def lists_at(self, rows: Tensor) -> Tensor:
+        """The list that holds each of ``rows``; some list for row -1."""
+        if rows.numel() > (128 if rows.is_cpu else 8192):  # then it pays to sort the lists
+            return lists_of(rows, self.starts, self.ends)
+        return torch.ops.torchpq._lists_of(rows, self.starts, self.ends)
+
     # Growing and shrinking. The bounds are replaced, never written to.
 
     @torch.jit.export
-    def extend(self, lists: Tensor) -> Tensor:
-        """Lengthens a list for each entry of ``lists``, and returns the rows to be written."""
-        sorted_lists, order = lists.sort(stable=True)
-        arrivals = list_sizes(sorted_lists, self.ends.numel())
-        self._make_room(arrivals)
-        rows = span_rows(self.ends, arrivals, lists.numel())
-        self.ends = self.ends + arrivals
+    def append(self, lists: Tensor, values: dict[str, Tensor]) -> None:
+        """Puts each row of ``values`` at the end of its list, in order."""
+        order: Tensor | None = None
+        if lists.numel() > 1 and self.ends.numel() > 1:
+            lists, order = lists.sort(stable=True)
+        rows, ends, overflows = torch.ops.torchpq._place_rows(lists, order, self.ends, self.limits)
+        if int(overflows) > 0:
+            self.make_room(ends - self.ends)
+            rows, ends, _ = torch.ops.torchpq._place_rows(lists, order, self.ends, self.limits)
+        self.put(rows, [values[name] for name in self.keys()], [])
+        self.ends = ends
         self._set_count(self.count() + lists.numel())
-        return torch.empty_like(rows).scatter_(0, order, rows)
 
-    def _make_room(self, arrivals: Tensor) -> None:
+    @torch.jit.export
+    def make_room(self, arrivals: Tensor) -> None:
+        """For so many more rows in each list."""
         sizes = self.ends - self.starts
         is_full = self.ends + arrivals > self.limits
         room = _with_room(sizes + arrivals)
@@ -74,40 +85,49 @@ class Storage(Columns):
         if claimed == 0:
             return
         if self.reserve + claimed >= self.ids.rows.numel():
-            self._lay_out(room, wanted)
+            self._lay_out(packed_starts(room), room, wanted, wanted // 18 if len(room) > 1 else 0)
             return
         starts = torch.where(is_full, self.reserve + packed_starts(claims), self.starts)
-        sources = span_rows(self.starts, moving, moved)
-        self.move(sources, span_rows(starts, moving, moved), sources)
+        self.move(span_rows(self.starts, moving, moved), span_rows(starts, moving, moved))
         self.limits = torch.where(is_full, starts + room, self.limits)
         self.starts, self.ends = starts, starts + sizes
         self.reserve += claimed
 
-    def _lay_out(self, room: Tensor, total_room: int) -> None:
-        """Copies every list into new columns, in order and with ``room`` rows each."""
-        sizes, starts = self.ends - self.starts, packed_starts(room)
-        reserve = total_room // 18 if room.numel() > 1 else 0
-        sources = room.new_full([total_room + reserve + 1], -1).index_copy_(
-            0,
-            span_rows(starts, sizes, self.count()),
-            span_rows(self.starts, sizes, self.count()),
-        )
-        self.rearrange(sources)
+    def _lay_out(self, starts: Tensor, room: Tensor, total_room: int, reserve: int) -> None:
+        """Copies the lists into new columns, a share of the rows at a time to spare memory."""
+        sizes, count = self.ends - self.starts, self.count()
+        columns, no_map = self.blanks(total_room + reserve + 1), sizes.new_empty([0])
+        before, step = packed_starts(sizes), max(1 << 16, count // 16 + 1)
+        for first in range(0, count, step):
+            total = min(step, count - first)
+            done = (first - before).clamp_min(0).minimum(sizes)
+            taken = (first + total - before).clamp_min(0).minimum(sizes) - done
+            sources = span_rows(self.starts + done, taken, total)
+            values = [gathered(column, sources) for column in self.columns().values()]
+            targets = span_rows(starts + done, taken, total)
+            write_rows(targets, list(columns.values()), values, no_map)
+        self.replace(columns)
         self.starts, self.ends = starts, starts + sizes
         self.limits, self.reserve = starts + room, total_room
 
     @torch.jit.export
     def delete(self, rows: Tensor) -> None:
-        """Fills the holes that distinct ``rows`` leave with the last rows of the same lists."""
+        """Fills the holes that ascending ``rows`` leave with the last rows of the same lists."""
         if rows.numel() == 0:
             return
-        lists, order = lists_of(rows, self.starts, self.ends).sort(stable=True)
-        departures = list_sizes(lists, self.ends.numel())
-        ends = self.ends - departures
-        tails, rows = span_rows(ends, departures, rows.numel()), rows[order]
-        self.move(tails[~is_among(tails, rows)], rows[rows < ends[lists]], tails)
+        tails, targets, ends = torch.ops.torchpq._vacate_rows(
+            rows, self.lists_at(rows), self.starts, self.ends
+        )
+        self.move(tails, targets)
         self.ends = ends
         self._set_count(self.count() - rows.numel())
+
+    @torch.jit.export
+    def shrink(self) -> None:
+        """Closes all gaps. The rows keep their order, so that ties fall the same way."""
+        if self.ids.rows.numel() > self.count() + 1:
+            self._lay_out(self._starts_when_packed(), self.ends - self.starts, self.count(), 0)
+        self.forget_map()
 
     @torch.jit.export
     def reset(self) -> None:
@@ -126,18 +146,24 @@ class Storage(Columns):
 
     # Saving and loading.
 
+    @torch.jit.export
+    def used_rows(self) -> Tensor:
+        """Ascending."""
+        starts, order = self.starts.sort(stable=True)
+        return span_rows(starts, self.ends[order] - starts, self.count())
+
+    def _starts_when_packed(self) -> Tensor:
+        sizes, order = self.ends - self.starts, self.starts.argsort(stable=True)
+        return torch.empty_like(sizes).scatter_(0, order, packed_starts(sizes[order]))
+
     def packed(self, spare_row: bool) -> dict[str, Any]:
         """A copy with no gaps, in the same order, so that ties fall the same way."""
-        if (
-            not self.has_spare_row
-        ):  # the copy may be about to be saved over the file that they are in
+        if not self.has_spare_row:  # the copy may be about to be saved over their file
             self.make_own()
-        sizes, order = self.ends - self.starts, self.starts.argsort(stable=True)
-        rows = span_rows(self.starts[order], sizes[order], self.count())
+        rows, starts = self.used_rows(), self._starts_when_packed()
         if spare_row:
             rows = torch.cat([rows, rows.new_full([1], len(self.ids.rows) - 1)])
-        starts = torch.empty_like(sizes).scatter_(0, order, packed_starts(sizes[order]))
-        lists = {"list_starts": starts, "list_ends": starts + sizes}
+        lists = {"list_starts": starts, "list_ends": starts + (self.ends - self.starts)}
         return self.read(rows) | lists | {"largest_id": self.largest_id, "count": self.count()}
 
     def adopt(self, packed: dict[str, Any]) -> None:
