@@ -273,6 +273,21 @@ def _search_bits(queries, hashed, codes, mask, rotation, **rest):
     )
 
 
+def _counting(search):
+    def count(thresholds, **rest):
+        scores, rows, _ = search(k=len(rest["ids"]), **rest)
+        sign = 1 if rest["metric"] == "l2" else -1
+        return ((sign * scores <= sign * thresholds.double()[:, None]) & (rows >= 0)).sum(1)
+
+    return count
+
+
+_count_points = _counting(_search_points)
+_count_pq_codes = _counting(_search_pq_codes)
+_count_scalar_codes = _counting(_search_scalar_codes)
+_count_bits = _counting(_search_bits)
+
+
 def hamming_topk(queries, codes, k, sorted=True, mask=None):
     parts = pieces(queries, 2 * len(codes))
     found = [top_k(hamming_distances(part, codes), k, mask=mask) for part in parts]

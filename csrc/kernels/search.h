@@ -111,21 +111,18 @@ void search(CudaContext& context, const Search& args, const Bits& rows);
 void search(CudaContext& context, const Search& args, const FineVectors& rows);
 
 // A second stage: the best k of each query's own candidates, by vectors that are more precise than
-// the rows that were searched. A vector stands for centre + scale * value, and is scored like a row
-// of a list with that centroid.
+// the rows that were searched. A vector is scored like a row of a list whose centroid is the
+// centre.
 struct Refinement {
-  const float* queries;  // (count, dim)
-  int64_t count;         // >= 1
-  int64_t dim;           // >= 1
+  FineVectors vectors;
+  const float* queries;  // (count, vectors.dim)
+  int64_t count = 0;     // >= 1
   Metric metric;
-  const int64_t* candidates;  // (count, each): distinct rows. Any that is out of range is skipped.
-  int64_t each;               // may be 0
   int64_t rows;
-  const void* values;  // (rows, dim): float16, or int8
-  int bits;
-  const float* scales;  // (rows)
-  const float* centre;  // (dim)
-  TopK top;             // with no mask
+  // (count, each): distinct rows. Any that is out of range is skipped.
+  const int64_t* candidates = nullptr;
+  int64_t each = 0;  // may be 0
+  TopK top{};        // with no mask
 };
 
 void refine(CpuContext& context, const Refinement& args);

@@ -21,8 +21,9 @@ Tensor rotated(Call& call, const char* name, const Tensor& x, const Tensor& rota
   call.check(rotation.dim() == 2 && rotation.numel() > 0,
              "rotation must have shape [W, D] with W, D >= 1, got ", Described{rotation});
   call.check_width(name, x, rotation.size(1), "that of rotation");
-  Rotate args{call.float32(name, x), call.float32("rotation", rotation), row_count(x),
-              rotation.size(1), rotation.size(0)};
+  Rotate args{call.float32(name, x), call.float32("rotation", rotation),
+              row_count(x),          rotation.size(1),
+              rotation.size(0),      nullptr};
   Tensor result = call.empty(with_last(x, {args.outputs}), ScalarType::Float);
   args.rotated = output_data<float>(result);
   if (args.rows > 0) run<Backend>(call, rotate, args);

@@ -56,7 +56,8 @@ ScoresRowsAndIds _probe_and_search(const Tensor& queries, const Tensor& centroid
   SearchCall<Backend> search(call, queries, codes.size(0), k, call.metric(metric), mask);
   search.set_lists(centroids, list_starts, list_ends);
   search.probe(nprobe);  // first, so that a GPU works while the results are allocated
-  const Tensor found_ids = search.report_ids(ids, codes.size(0));
+  search.set_ids(ids, codes.size(0));
+  const Tensor found_ids = search.report_ids();
   return std::tuple_cat(search.top_k(rows), std::tuple(found_ids));
 }
 

@@ -54,9 +54,8 @@ class SearchCall {
 
   // Gives each query the lists of its best centroids.
   void probe(int64_t nprobe) {
-    call_.check(nprobe >= 0, "nprobe must be at least 0, got ", nprobe);
+    set_nprobe(nprobe);
     Lists& lists = args.lists;
-    lists.nprobe = std::min(nprobe, lists.count);
     if (args.count * lists.nprobe == 0 || args.top.k == 0) return;
     const TopK top = scratch_top(lists.nprobe);
     const Metric metric = args.metric == Metric::kCosine ? Metric::kIp : args.metric;
@@ -66,6 +65,12 @@ class SearchCall {
     lists.probe_scores = static_cast<const float*>(top.scores);
   }
 
+  // Leaves it to the search to choose the lists, by how many of their rows pass.
+  void probe_at_least(int64_t nprobe) {
+    set_nprobe(nprobe);
+    if (args.lists.count > 0) args.filter.centroids = args.lists.centroids;
+  }
+
   // Room for k results of `count` queries, or of all, that no caller will see.
   TopK scratch_top(int64_t k, std::optional<int64_t> count = {}) {
     const int64_t slots = count.value_or(args.count) * k;
@@ -73,13 +78,14 @@ class SearchCall {
     return {k, indices + slots, indices};
   }
 
-  // Returns the tensor that the search will fill with the entries of `ids` for the rows found.
-  Tensor report_ids(const Tensor& ids, int64_t rows) {
+  void set_ids(const Tensor& ids, int64_t rows) {
     call_.check_dims("ids", ids, 1, "[N]");
     call_.check_width("ids", ids, rows, "one entry for each row");
     args.top.row_ids = call_.int64("ids", ids);
-    return result(ScalarType::Long, args.top.ids);
   }
+
+  // Returns the tensor that the search will fill with the ids of the rows found.
+  Tensor report_ids() { return result(ScalarType::Long, args.top.ids); }
 
   ScoresAndRows report_scores_and_rows(ScalarType scores) {
     return {result(scores, args.top.scores), result(ScalarType::Long, args.top.indices)};
@@ -93,6 +99,19 @@ class SearchCall {
     return found;
   }
 
+  template <class Rows>
+  Tensor count(const Rows& rows, const Tensor& thresholds) {
+    const Shape leading = with_last(queries_, {});
+    call_.check(shape_of(thresholds) == leading,
+                "thresholds must have the leading dimensions of queries, ", Described{queries_},
+                ", got ", Described{thresholds});
+    args.top.thresholds = call_.float32("thresholds", thresholds);
+    Tensor counts = call_.empty(leading, ScalarType::Long);
+    args.top.counts = output_data<int64_t>(counts);
+    if (args.count > 0) run<Backend>(call_, search, args, rows);
+    return counts;
+  }
+
   int64_t query_bytes() const {
     return queries_.size(-1) * (args.metric == Metric::kHamming ? 1 : int64_t{sizeof(float)});
   }
@@ -100,6 +119,11 @@ class SearchCall {
   Search args{};
 
  private:
+  void set_nprobe(int64_t nprobe) {
+    call_.check(nprobe >= 0, "nprobe must be at least 0, got ", nprobe);
+    args.lists.nprobe = std::min(nprobe, args.lists.count);
+  }
+
   const int64_t* list_bounds(const char* name, const Tensor& bounds) {
     call_.check_dims(name, bounds, 1, "[L]");
     call_.check_width(name, bounds, args.lists.count, "one entry for each centroid");
@@ -138,6 +162,24 @@ inline Bits bits_in(Call& call, const char* name, const Tensor& queries, const T
              "codes must have shape [N, B] with 1 <= B < 2**28, got ", Described{codes});
   call.check_width(name, queries, codes.size(1), "that of codes");
   return {call.binary_codes("codes", codes), codes.size(1)};
+}
+
+inline FineVectors fine_vectors(Call& call, const Tensor& queries, const Tensor& vectors,
+                                const Tensor& scales, const Tensor& center) {
+  const bool is_half = vectors.scalar_type() == ScalarType::Half;
+  call.check(vectors.dim() == 2 && vectors.size(1) >= 1 &&
+                 (is_half || vectors.scalar_type() == ScalarType::Byte),
+             "vectors must be float16 or uint8 [N, D] with D >= 1, got ", Described{vectors});
+  call.check_width("queries", queries, vectors.size(1), "that of vectors");
+  call.check_dims("vector_scales", scales, 1, "[N]");
+  call.check_width("vector_scales", scales, vectors.size(0), "one entry for each row of vectors");
+  call.check_dims("vector_center", center, 1, "[D]");
+  call.check_width("vector_center", center, vectors.size(1), "that of vectors");
+  return {.values = is_half ? call.floats("vectors", vectors).data : call.bytes("vectors", vectors),
+          .bits = is_half ? 16 : 8,
+          .dim = vectors.size(1),
+          .scales = call.float32("vector_scales", scales),
+          .centre = call.float32("vector_center", center)};
 }
 
 }  // namespace torchpq::ops

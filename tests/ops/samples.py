@@ -14,6 +14,7 @@ OPS = [
     "pq_search", "ivfpq_search", "l2norm", "argmax", "lsh_encode", "hamming_topk", "_assign",
     "_centroid_means", "_probe_and_search", "sq_encode", "sq_decode", "_search_pq_codes",
     "_search_points", "_search_scalar_codes", "_search_bits", "_refine", "_normalize", "_rotate",
+    "_count_pq_codes", "_count_points", "_count_scalar_codes", "_count_bits",
 ]  # fmt: skip
 # These take no batch, and some write in place. test_storage.py has them.
 STORAGE_OPS = ["_map_ids", "_find_ids", "_lists_of", "_place_rows", "_vacate_rows", "_write_rows"]
@@ -24,6 +25,8 @@ every_size = pytest.mark.parametrize("size", SIZES)
 
 def sample(op, device, size="few", draw=integers):
     """Arguments by name. With small integers, the default, results are exact in any dtype."""
+    if op.startswith("_count_"):
+        return _count_sample(op, device, size, draw)
     batch, rows = SIZES[size]
     if size == "many" and op in ("pq_encode", "_assign", "_centroid_means"):
         batch = 20_000 if device == "cuda" else 1000
@@ -106,6 +109,18 @@ def sample(op, device, size="few", draw=integers):
         },
     }[op]
     return dict(zip(arguments, moved(arguments.values(), device), strict=True))
+
+
+def _count_sample(op, device, size, draw):
+    """That of its search, without refinement, and with thresholds in the place of k."""
+    search = sample(op.replace("_count_", "_search_"), device, size, draw)
+    typical = {"_count_bits": 14, "_count_points": 100}.get(op, 1500)
+    thresholds = (draw(len(search["queries"])) + typical).to(device)
+    return dict(
+        ("thresholds", thresholds) if name == "k" else (name, x)
+        for name, x in search.items()
+        if name != "refine" and not name.startswith("vector")
+    )
 
 
 def tensors_in(arguments):

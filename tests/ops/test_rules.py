@@ -85,6 +85,7 @@ def test_leading_dimensions(op, leading, device):
         "scales" if op == "sq_decode" else "probes",
         "rows",
         "hashed",
+        "thresholds",
     } & set(arguments)
     outputs = call(op, arguments | {name: reshaped(arguments[name]) for name in batched})
     assert_within(outputs, [reshaped(x) for x in call(op, arguments, reference)], SLACK.get(op, 0))

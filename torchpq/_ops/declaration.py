@@ -2,16 +2,17 @@
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from torchpq import _library  # noqa: F401  (defines the ops)
 from torchpq._arguments import as_tensor, checked_int
+from torchpq._ops.conditions import check_conditions
 from torchpq._ops.layouts import FakeCall, Layout
+from torchpq._ops.mapping import vmap_rule
 
 Twin = TypeVar("Twin", bound=Callable[..., Any])
 _rules = torch.library.Library("torchpq", "FRAGMENT")
@@ -33,37 +34,18 @@ def declare(name: str, *outputs: str, **inputs: str) -> Callable[[Twin], Twin]:
             after, before = layouts["rotation"].sizes
             call.aliases[before] = after
         for key, layout in layouts.items():
-            if arguments.get(key) is not None:
-                call.take(key, arguments[key], layout)
+            if isinstance(given := arguments.get(key), Tensor):
+                call.take(key, given, layout)
+            elif given is not None:
+                for at, item in enumerate(given):
+                    call.take(f"{key}[{at}]", item, layout)
+        if "tests" in arguments:
+            check_conditions(call, arguments)
         results = tuple(call.output(Layout(text)) for text in outputs)
         return results if len(results) > 1 else results[0]
 
-    def vmap_rule(info: Any, in_dims: tuple, *args: Any) -> tuple[Any, Any]:
-        """A mapped dimension joins the leading ones, if every mapped argument takes those."""
-        mapped, spare = list(args), {}
-        for at, (key, arg, dim) in enumerate(zip(names, args, in_dims, strict=False)):
-            if key in layouts and layouts[key].leading:
-                mapped[at] = (
-                    arg.expand(info.batch_size, *arg.shape) if dim is None else arg.movedim(dim, 0)
-                )
-                spare[at] = mapped[at].dim() - len(layouts[key].sizes)
-        # An item too small for the op must raise, not borrow the mapped dimension.
-        if min(spare.values(), default=0) < 1 or any(
-            dim is not None and at not in spare for at, dim in enumerate(in_dims)
-        ):
-            pairs = list(zip(args, in_dims, strict=True))
-            results = [
-                op(*(arg if dim is None else arg.select(dim, item) for arg, dim in pairs))
-                for item in range(info.batch_size)
-            ]
-            return tree_map(lambda *items: torch.stack(items), *results), 0
-        # Broadcasting aligns on the right, so shorter arguments are padded behind the mapped one.
-        for at, dims in spare.items():
-            mapped[at] = mapped[at][(slice(None), *[None] * (max(spare.values()) - dims))]
-        return op(*mapped), 0
-
     torch.library.register_fake(op, fake_kernel, lib=_rules)
-    torch.library.register_vmap(op, vmap_rule, lib=_rules)
+    torch.library.register_vmap(op, partial(vmap_rule, op, [*map(layouts.get, names)]), lib=_rules)
     # Without this, outputs get a grad_fn that warns in backward.
     _rules.impl(name, torch.library.fallthrough_kernel, "Autograd")
     return lambda twin: _taking_arrays(twin, op, layouts)

@@ -1,8 +1,10 @@
 """Layouts such as ``"float [..., M * dsub]"``, by which a fake kernel checks and makes tensors.
 
 A layout is a dtype and sizes. A size has the value that it had where it first came, or follows from
-others. ``...`` stands for leading dimensions that are the same everywhere, and ``*`` for ones that
-broadcast. An output of "float" has the dtype of the first such input, and "real" at least float32.
+others; ``_`` is any. ``...`` stands for leading dimensions that are the same everywhere, ``...?``
+for those or none, and ``*`` for ones that broadcast. The layout of a list holds for each tensor.
+An output of "float" has the dtype of the first such input, and "real" at least float32. A
+"distance" is int32, or float32 once refined.
 """
 
 from collections.abc import Callable
@@ -17,6 +19,9 @@ _DTYPES = {
     "float": _FLOATS,
     "real": (*_FLOATS, torch.float64),
     "fine": (torch.float16, torch.uint8),
+    "float_or_bits": (*_FLOATS, torch.uint8),
+    "field": (torch.int64, torch.float32),
+    "distance": (torch.int32, torch.float32),
     "integer": (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
 }
 _DERIVED: dict[str, Callable[[dict[str, Any]], Any]] = {
@@ -38,7 +43,9 @@ class Layout:
     def __init__(self, text: str) -> None:
         self.text, (self.dtype, _, shape) = text, text.partition(" ")
         self.sizes = shape[1:-1].split(", ")
-        self.leading = self.sizes.pop(0) if self.sizes[0] in ("...", "*") else None
+        self.may_be_shared = self.sizes[0] == "...?"
+        has_leading = self.sizes[0] in ("...", "...?", "*")
+        self.leading = self.sizes.pop(0).removesuffix("?") if has_leading else None
         self.dtypes = _DTYPES.get(self.dtype) or (getattr(torch, self.dtype),)
 
 
@@ -84,12 +91,14 @@ class FakeCall:
         leading = self.sizes.setdefault(layout.leading or "", x.shape[:spare])
         if layout.leading == "*":
             self.sizes["*"] = torch.broadcast_shapes(leading, x.shape[:spare])
-        else:
+        elif spare > 0 or not layout.may_be_shared:
             wanted = f"{layout.text} with the leading dimensions of {self.first_name}"
             self.check(len(leading) == spare, name, wanted, x)
             for known, size in zip(leading, x.shape, strict=False):
                 self.check(size == known, name, wanted, x)
         for written, size in zip(layout.sizes, x.shape[spare:], strict=True):
+            if written == "_":
+                continue
             symbol = self.aliases.get(written, written)
             self.sizes.setdefault(symbol, size)
             self.check(size == self._size(symbol), name, f"{layout.text} to fit the others", x)
@@ -101,9 +110,11 @@ class FakeCall:
                 self.check(1 <= bits <= 16 and int(size) == 2**bits, name, wanted, x)
 
     def output(self, layout: Layout) -> Tensor:
-        dtype = self.sizes[layout.dtype] if layout.dtype in _DTYPES else layout.dtypes[0]
+        dtype = self.sizes.get(layout.dtype, layout.dtypes[0])
         if layout.dtype == "real":
             dtype = torch.promote_types(dtype, torch.float32)
+        elif layout.dtype == "distance" and (self.sizes["refines_all"] or self.sizes["refine"] > 0):
+            dtype = torch.float32
         shape = [*self.sizes.get(layout.leading or "", ()), *map(self._size, layout.sizes)]
         return self.first.new_empty(shape, dtype=dtype)
 

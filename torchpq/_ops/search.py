@@ -94,24 +94,33 @@ def hamming_topk(
 # The whole search of an index, flat or inverted.
 FOUND = *TOP_K, TOP_K[1]
 FINE = {"vectors": "fine [N, Q]", "vector_scales": "float [N]", "vector_center": "float [Q]"}
+FILTER = {
+    "mask": MASK,
+    "columns": "field [N]",
+    "values": "field [...?, _]",
+    "exclude": "integer [...?, _]",
+}
 declare("_probe_and_search", *FOUND, **PQ_ROWS, ids="integer [N]", **LISTS, mask=MASK)
 declare("_refine", *TOP_K, queries="float [..., Q]", rows="integer [..., R]", **FINE)
 
 
-def _declare_index_search(name: str, width: str, sizing: dict[str, str], **rest: str) -> None:
-    """``sizing`` are the tensors that fix the ``width`` of the rows."""
+def _declare_index(kind: str, width: str, sizing: dict[str, str], **rest: str) -> None:
+    """Its search and its count. ``sizing`` are the tensors that fix the ``width`` of the rows."""
     placing = {"rotation": f"float [{width}, Q]", "queries": "float [..., Q]"}
     lists = LISTS | {"centroids": f"float [L, {width}]"}
-    declare(
-        name, *FOUND, **sizing, **placing, **rest, ids="integer [N]", **lists, mask=MASK, **FINE
-    )
+    inputs = sizing | placing | rest | {"ids": "integer [N]"} | lists | FINE | FILTER
+    scores = "distance [..., k]" if kind == "bits" else FOUND[0]
+    declare(f"_search_{kind}", scores, *FOUND[1:], **inputs)
+    declare(f"_count_{kind}", "int64 [...]", **inputs, thresholds="float [...]")
 
 
-_declare_index_search(
-    "_search_pq_codes", "M * dsub", {"codebook": CODEBOOK}, codes=PQ_ROWS["codes"]
+_declare_index("pq_codes", "M * dsub", {"codebook": CODEBOOK}, codes=PQ_ROWS["codes"])
+_declare_index("points", "D", {"points": "float [N, D]"})
+_declare_index("scalar_codes", "D", {}, codes=f"uint8 [N, {SCALAR_BYTES}]", scales="float [N]")
+_declare_index(
+    "bits",
+    "D",
+    {"codes": "uint8 [N, B]"},
+    queries="float_or_bits [..., Q]",
+    hashed="uint8 [..., B]",
 )
-_declare_index_search("_search_points", "D", {"points": "float [N, D]"})
-_declare_index_search(
-    "_search_scalar_codes", "D", {}, codes=f"uint8 [N, {SCALAR_BYTES}]", scales="float [N]"
-)
-_declare_index_search("_search_bits", "D", {"codes": "uint8 [N, B]"}, hashed="uint8 [..., B]")

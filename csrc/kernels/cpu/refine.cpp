@@ -1,36 +1,8 @@
 // The candidates of each query are scored and selected as the rows of one list are.
-#include "kernels/cpu/scalar_rows.h"
+#include "kernels/cpu/rows/fine_vectors.h"
 #include "kernels/cpu/search/plain_scorer.h"
 
 namespace torchpq::TORCHPQ_SET {
-
-struct ScaledHalves {
-  const Float16* values;
-  float scale;
-
-  ScaledHalves operator+(int64_t count) const { return {values + count, scale}; }
-};
-
-inline F32 load_floats(ScaledHalves row, int64_t count) {
-  return first_lanes(load_floats(row.values, count) * row.scale, count);
-}
-
-// In this namespace, so that with_rows is found by its argument.
-struct PreciseVectors : Refinement {};
-
-template <class Body>
-void with_rows(const PreciseVectors& stored, const Body& body) {
-  const auto rows_of = [&]<class Row, class Value>(const Value* values) {
-    body([values, scales = stored.scales, dim = stored.dim](int64_t row) {
-      return Row{values + row * dim, scales[row]};
-    });
-  };
-  if (stored.bits == 8) {
-    rows_of.template operator()<ScalarRow<8>>(static_cast<const uint8_t*>(stored.values));
-  } else {
-    rows_of.template operator()<ScaledHalves>(static_cast<const Float16*>(stored.values));
-  }
-}
 
 namespace {
 
@@ -39,7 +11,8 @@ constexpr int64_t kCandidatesAtOnce = 16;
 
 void settle_candidates(const Refinement& args, const int64_t* candidates, const ListQuery& query,
                        Leaders& leaders) {
-  const int64_t bytes = args.dim * args.bits / 8;
+  const FineVectors& fine = args.vectors;
+  const RowMemory memory{fine.values, fine.dim * fine.bits / 8, fine.dim, fine.scales};
   std::array<uint32_t, kCandidatesAtOnce> rows;
   for (int64_t next = 0; next < args.each;) {
     int64_t count = 0;
@@ -47,8 +20,7 @@ void settle_candidates(const Refinement& args, const int64_t* candidates, const 
       const int64_t row = candidates[next];
       if (row < 0 || row >= args.rows) continue;
       rows[count++] = static_cast<uint32_t>(row);
-      prefetch(args.scales + row, sizeof(float));
-      prefetch(static_cast<const uint8_t*>(args.values) + row * bytes, bytes);
+      memory.fetch(row);
     }
     query.settle(Rows(rows.data(), count), leaders);
   }
@@ -57,13 +29,13 @@ void settle_candidates(const Refinement& args, const int64_t* candidates, const 
 }  // namespace
 
 void refine(const CpuContext& context, const Refinement& args) {
-  const PreciseVectors stored{args};
-  const Lists one_list{.rows = args.rows, .centroids = args.centre};
-  const VectorSearch search({args.queries, args.count, args.metric, one_list, args.top}, args.dim,
-                            args.dim);
-  const int64_t cycles = args.each * (100 + args.dim / 2) + 20 * args.top.k;
+  const StoredFineVectors stored{args.vectors};
+  const Lists one_list{.rows = args.rows, .centroids = stored.centre};
+  const VectorSearch search({args.queries, args.count, args.metric, one_list, args.top}, stored.dim,
+                            stored.dim);
+  const int64_t cycles = args.each * (100 + stored.dim / 2) + 20 * args.top.k;
   for_each_range(context, args.count, cycles, [&](Range own) {
-    PlainScorer scorer(stored, args.dim);
+    PlainScorer scorer(stored, stored.dim);
     ListQuery query(search, scorer);
     Leaders leaders(SerialContext(), 1, std::clamp<int64_t>(args.each, 1, args.top.k));
     for (int64_t index = own.begin; index < own.end; ++index) {

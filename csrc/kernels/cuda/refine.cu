@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(kMostThreads)
       Selection selection(dynamic_shared<char>(), round, first);
       selection.offer(candidates.each, nullptr, grade_at, row_at);
       const SortedKeys best = selection.finish();
-      const bool is_last = best.count < round || begin + round >= min(results.k, int64_t{candidates.each});
+      const bool is_last =
+          best.count < round || begin + round >= min(results.k, int64_t{candidates.each});
       results.write(query, begin, is_last ? results.k : begin + round, best);
       if (is_last) break;
       first = best.keys[round - 1] + 1;
@@ -57,10 +58,11 @@ void refine(CudaContext& context, const Refinement& args) {
   const int64_t to_fill = std::min(8 * args.each, kMostThreads * device.processors / args.count);
   const int threads = power_of_two(std::max(args.each / 2, to_fill), kWarp, kMostThreads);
 
-  const FloatQueries queries(args.queries, args.centre, args.dim, args.metric);
+  const FineVectors& fine = args.vectors;
+  const FloatQueries queries(args.queries, fine.centre, fine.dim, args.metric);
   const ScalarCodes vectors{
-      static_cast<const uint8_t*>(args.values), args.scales, {args.dim, args.bits}};
-  with_bits<8, 16>(args.bits, [&](auto bits) {
+      static_cast<const uint8_t*>(fine.values), fine.scales, {fine.dim, fine.bits}};
+  with_bits<8, 16>(fine.bits, [&](auto bits) {
     launch(context, refine_kernel<bits>,
            {args.count, threads, Selection::shared_bytes(round, threads)},
            {args.candidates, args.count, each, args.rows}, {args.top, args.metric}, round,

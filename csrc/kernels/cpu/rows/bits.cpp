@@ -37,7 +37,7 @@ class RowScanner final : public Scanner {
   }
 
  private:
-  [[gnu::flatten]] std::span<const Key> keys_below(Key bar, Rows rows) {
+  [[gnu::flatten]] std::span<Key> keys_below(Key bar, Rows rows) {
     int64_t kept = 0;
     for (int64_t first = 0; first < std::ssize(rows); first += kLanes) {
       const int64_t count = std::min(kLanes, std::ssize(rows) - first);
@@ -183,7 +183,7 @@ class LaneScanner final : public Scanner {
       const Key bar = leaders.bar(query);
       return static_cast<float>(key_cost(bar)) - (key_row(bar) < rows.front() ? 1.0F : 0.0F);
     };
-    sieve(distances, std::ssize(rows), leaders.k(), limit, [&](std::span<const uint32_t> places) {
+    sieve(distances, std::ssize(rows), leaders, limit, [&](std::span<const uint32_t> places) {
       for (size_t i = 0; i < places.size(); ++i) {
         keys_[i] = make_key(static_cast<uint32_t>(distances.at(places[i])), rows[places[i]]);
       }
@@ -219,7 +219,8 @@ void search(const CpuContext& context, const Search& args, const Bits& rows) {
   HammingMethod<RowScanner<WideMeter>> wide(search, "wide_bits");
   HammingMethod<RowScanner<NarrowMeter>> narrow(search, "narrow_bits");
   HammingMethod<LaneScanner> in_lanes(search, "bits_in_lanes");
-  drive(context, args, std::array<Method*, 3>{&wide, &narrow, &in_lanes});
+  drive(context, args, {rows.codes, rows.bytes, 0},
+        std::array<Method*, 3>{&wide, &narrow, &in_lanes});
 }
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -17,7 +17,9 @@ void with_rows(const StoredPoints& stored, const Body& body) {
 
 void search_strided(const CpuContext& context, const Search& args, const Points& rows,
                     int64_t query_stride) {
-  search_plainly(context, args, StoredPoints{rows}, rows.dim, query_stride);
+  const int64_t bytes = rows.dim * (rows.values.dtype == Dtype::kFloat32 ? 4 : 2);
+  search_plainly(context, args, VectorSearch(args, rows.dim, query_stride), StoredPoints{rows},
+                 {rows.values.data, bytes, rows.dim});
 }
 
 void search(const CpuContext& context, const Search& args, const Points& rows) {

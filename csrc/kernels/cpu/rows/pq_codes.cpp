@@ -164,7 +164,8 @@ void search(const CpuContext& context, const Search& args, const PqCodes& rows) 
   LookupMethod lookup(search, vectors, rows, args.lists.rows,
                       one_table ? std::max<int64_t>(args.lists.nprobe / context.threads(), 1) : 1);
   ProductMethod product(search, vectors);
-  drive(context, args, std::array<Method*, 3>{&exact, &lookup, &product});
+  drive(context, args, {rows.codes, rows.format.bytes(), search.dim},
+        std::array<Method*, 3>{&exact, &lookup, &product});
 }
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -31,7 +31,8 @@ void search(const CpuContext& context, const Search& args, const ScalarCodes& ro
   const VectorSearch search(args, rows.format.m, rows.format.m);
   ExactMethod exact(search, vectors);
   IntegerMethod integers(search, vectors, rows, args);
-  drive(context, args, std::array<Method*, 2>{&exact, &integers});
+  drive(context, args, {rows.codes, rows.format.bytes(), search.dim, rows.scales},
+        std::array<Method*, 2>{&exact, &integers});
 }
 
 }  // namespace torchpq::TORCHPQ_SET

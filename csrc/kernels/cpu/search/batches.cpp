@@ -1,5 +1,7 @@
 #include "kernels/cpu/search/batches.h"
 
+#include "kernels/cpu/filter/router.h"
+
 namespace torchpq::TORCHPQ_SET {
 namespace {
 
@@ -31,14 +33,17 @@ double sharing_cycles(int64_t rows, int64_t queries, int64_t k, int64_t threads)
 }  // namespace
 
 // Workers that keep to their own queries share nothing, but each repeats the work for every row.
-Batches plan_batches(const CpuContext& context, const Lists& lists, int64_t queries, int64_t k,
+Batches plan_batches(const CpuContext& context, const Search& args, int64_t rows, int64_t k,
                      std::span<Method* const> methods) {
   constexpr int64_t kMaxBatch = 1 << 16;
-  const int64_t room = kScratchLimit / 4 / (Leaders::bytes_per_query(k) + 8 * lists.nprobe);
+  const int64_t queries = args.count;
+  const int64_t bytes =
+      Leaders::bytes_per_query(k) + OwnTests::bytes_per_query(args.filter) +
+      (Router::is_needed(args) ? Router::bytes_per_query(args) : 8 * args.lists.nprobe);
+  const int64_t room = kScratchLimit / 4 / bytes;
   const Batches joint{ceil_div(queries, std::clamp<int64_t>(room, 1, kMaxBatch)), 1, 0};
-  if (!lists.flat()) return joint;
+  if (!args.lists.flat() || Router::may_post(args)) return joint;
 
-  const int64_t rows = lists.rows;
   const double scanning = fastest(methods, 1, rows, queries).cycles;
   const double selecting = 100 * static_cast<double>(queries * k);
   const int64_t threads = threads_for(context, scanning + selecting);

@@ -12,7 +12,8 @@ struct Batches {
   int64_t method;  // the one that several workers use
 };
 
-Batches plan_batches(const CpuContext& context, const Lists& lists, int64_t queries, int64_t k,
+// `rows` are those of a flat search that pass for all queries.
+Batches plan_batches(const CpuContext& context, const Search& args, int64_t rows, int64_t k,
                      std::span<Method* const> methods);
 
 }  // namespace torchpq::TORCHPQ_SET

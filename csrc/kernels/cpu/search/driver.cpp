@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/cpu/filter/router.h"
 #include "kernels/cpu/search/batches.h"
 #include "kernels/cpu/search/plan.h"
 #include "kernels/cpu/simd/vector.h"
@@ -14,25 +15,22 @@ namespace {
 // Offers the rows of lists to the leaders of a batch of queries.
 class Searcher {
  public:
-  Searcher(const CpuContext& context, std::span<Method* const> methods, const bool* mask)
-      : context_(context), methods_(methods), mask_(mask), own_scanners_(methods.size()) {}
+  Searcher(const CpuContext& context, std::span<Method* const> methods, const SharedRows& shared)
+      : context_(context), methods_(methods), shared_(shared), own_scanners_(methods.size()) {}
 
-  void search(const Lists& lists, Range batch, Leaders& leaders) {
+  // `passing` are the rows of a flat search that pass for all queries.
+  void search(const Lists& lists, int64_t passing, Range batch, Leaders& leaders) {
     const int64_t k = leaders.k();
-    if (lists.flat() && k >= 64 && lists.rows >= 8 * k && lists.rows <= 1024 * k) {
+    if (lists.nprobe == 0) return;
+    if (lists.flat() && k >= 64 && passing >= 8 * k && passing <= 1024 * k) {
       search_from_guess(lists, batch, leaders);
     } else {
-      search_afresh(lists, 1, batch, leaders);
+      run(lists, 1, batch, leaders);
     }
   }
 
  private:
   using Scanners = std::vector<std::unique_ptr<Scanner>>;  // by method, made when needed
-
-  void search_afresh(const Lists& lists, int64_t step, Range batch, Leaders& leaders) {
-    for_each_item(context_, batch.size(), 10, [&](int64_t query) { leaders.reset(query); });
-    run(lists, step, batch, leaders);
-  }
 
   // For a large k most of the time would go on rows that lead only for a while. So each query's
   // bar starts from a sample, and the few queries that then find too little are searched again.
@@ -41,15 +39,21 @@ class Searcher {
     const double expected = static_cast<double>(leaders.k()) / static_cast<double>(step);
     Leaders sample(context_, batch.size(),
                    static_cast<int64_t>(expected + 3 * std::sqrt(expected) + 2));
+    sample.set_tests(leaders.tests());
+    const auto is_scanned = [&](int64_t query) {
+      return all.probes == nullptr || all.probes[query] == 0;
+    };
     tally("sampled", batch.size());
-    search_afresh({all.rows / step}, step, batch, sample);
-    for_each_item(context_, batch.size(), 10 * sample.k(),
-                  [&](int64_t query) { leaders.reset(query, sample.tighten(query)); });
+    for_each_item(context_, batch.size(), 10, [&](int64_t query) { sample.reset(query); });
+    run({.rows = all.rows / step, .probes = all.probes}, step, batch, sample);
+    for_each_item(context_, batch.size(), 10 * sample.k(), [&](int64_t query) {
+      if (is_scanned(query)) leaders.reset(query, sample.tighten(query));
+    });
     run(all, 1, batch, leaders);
 
     std::vector<int64_t> probes(batch.size(), -1);
     for (int64_t query = 0; query < batch.size(); ++query) {
-      if (leaders.has_k(query) || leaders.bar(query) == kNoKey) continue;
+      if (!is_scanned(query) || leaders.has_k(query) || leaders.bar(query) == kNoKey) continue;
       leaders.reset(query);
       probes[query] = 0;
       tally("fell_back");
@@ -58,7 +62,7 @@ class Searcher {
   }
 
   void run(const Lists& lists, int64_t step, Range batch, Leaders& leaders) {
-    const Plan plan(context_, lists, batch.size(), leaders.k(), methods_);
+    const Plan plan(context_, lists, shared_, step, batch.size(), leaders.k(), methods_);
     for (const Task& task : plan.tasks()) methods_[task.method]->make_ready(context_);
     run_workers(context_, plan.threads(), std::ssize(plan.tasks()), [&](Queue& queue) {
       Scanners fresh(methods_.size());
@@ -69,8 +73,16 @@ class Searcher {
         if (!scanner) scanner = methods_[task.method]->scanner();
         tally(methods_[task.method]->name());
         const Task& next = plan.tasks()[std::min(index + 1, std::ssize(plan.tasks()) - 1)];
-        scanner->run({task.list, task.rows, step, mask_, batch.begin, task.queries, index,
-                      plan.probe_scores(task), next.rows.begin},
+        scanner->run({task.list,
+                      task.rows,
+                      step,
+                      &shared_,
+                      batch.begin,
+                      task.queries,
+                      index,
+                      plan.probe_scores(task),
+                      next.rows.begin,
+                      {}},
                      leaders);
       }
     });
@@ -78,7 +90,7 @@ class Searcher {
 
   const CpuContext& context_;
   std::span<Method* const> methods_;
-  const bool* mask_;
+  const SharedRows& shared_;
   Scanners own_scanners_;  // the calling thread's, which keep what they have learnt of the rows
 };
 
@@ -86,6 +98,43 @@ uint32_t score_bits(uint32_t cost, Metric metric) {
   if (metric == Metric::kHamming) return std::min<uint32_t>(cost, INT32_MAX);
   const float value = cost == key_cost(kNoKey) ? kInfinity : from_ordered_bits(cost);
   return std::bit_cast<uint32_t>(metric == Metric::kL2 ? value : 0 - value);
+}
+
+// The least key that scores worse than the threshold.
+Key bar_for(float threshold, Metric metric) {
+  if (metric == Metric::kHamming) {
+    if (!(threshold >= 0)) return 0;
+    return make_key(static_cast<uint32_t>(std::min(threshold, 0x1p31F)), key_row(kNoKey));
+  }
+  if (std::isnan(threshold)) return make_key(ordered_bits(-kInfinity), 0);
+  const float cost = metric == Metric::kL2 ? 0 + threshold : 0 - threshold;
+  return make_key(ordered_bits(cost), key_row(kNoKey));
+}
+
+void start(const CpuContext& context, const Search& args, Range batch, Leaders& leaders) {
+  for_each_item(context, batch.size(), 10, [&](int64_t query) {
+    const bool counts = leaders.only_count();
+    leaders.reset(query,
+                  counts ? bar_for(args.top.thresholds[batch.begin + query], args.metric) : kNoKey);
+  });
+}
+
+void finish(const CpuContext& context, const Search& args, Range batch, Leaders& leaders) {
+  const TopK& top = args.top;
+  for_each_item(context, batch.size(), 20 * top.k, [&](int64_t query) {
+    if (leaders.only_count()) {
+      top.counts[batch.begin + query] = leaders.count(query);
+    } else {
+      write_results(leaders, query, top, args.metric, (batch.begin + query) * top.k);
+    }
+  });
+}
+
+void fault_in_results(const CpuContext& context, const TopK& top, int64_t queries) {
+  if (top.counts != nullptr) return;
+  fault_in(context, static_cast<uint32_t*>(top.scores), queries * top.k);
+  fault_in(context, top.indices, queries * top.k);
+  if (top.ids != nullptr) fault_in(context, top.ids, queries * top.k);
 }
 
 void check_lists(const CpuContext& context, const Lists& lists, int64_t queries) {
@@ -128,18 +177,23 @@ void write_results(Leaders& leaders, int64_t query, const TopK top, Metric metri
   std::fill_n(top.ids + first + found, top.k - found, -1);
 }
 
-void drive(const CpuContext& context, const Search& args, std::span<Method* const> methods) {
-  check_lists(context, args.lists, args.count);
-  const Lists lists = args.lists.count > 0 ? args.lists : Lists{0};
+void drive(const CpuContext& context, const Search& given, RowMemory memory,
+           std::span<Method* const> methods) {
+  check_lists(context, given.lists, given.count);
+  Search args = given;
+  if (args.lists.count == 0) args.lists = Lists{0};
+  const Lists& lists = args.lists;
+  std::optional<ListedScan> listed;
+  if (Router::is_needed(args)) listed.emplace(context, args, memory, methods);
   for (Method* const& method : methods) {
-    if (is_preferred(method->name()) && method->cycles().once < kForever) methods = {&method, 1};
+    if (is_preferred(method->name()) && method->serves()) methods = {&method, 1};
   }
-  const TopK& top = args.top;
-  const int64_t k = std::clamp<int64_t>(lists.rows, 1, top.k);
-  const Batches batches = plan_batches(context, lists, args.count, k, methods);
-  fault_in(context, static_cast<uint32_t*>(top.scores), args.count * top.k);
-  fault_in(context, top.indices, args.count * top.k);
-  if (top.ids != nullptr) fault_in(context, top.ids, args.count * top.k);
+  const SharedRows shared(context, args);
+  const int64_t passing = lists.flat() ? shared.count(context) : lists.rows;
+  const int64_t k = args.top.counts != nullptr ? Leaders::kOnlyCount
+                                               : std::clamp<int64_t>(passing, 1, args.top.k);
+  const Batches batches = plan_batches(context, args, passing, k, methods);
+  fault_in_results(context, args.top, args.count);
   const SerialContext alone;
   if (batches.workers > 1) {
     methods = methods.subspan(batches.method, 1);
@@ -149,13 +203,19 @@ void drive(const CpuContext& context, const Search& args, std::span<Method* cons
 
   run_workers(context, batches.workers, batches.count, [&](Queue& queue) {
     Leaders leaders(helpers, ceil_div(args.count, batches.count), k);
-    Searcher searcher(helpers, methods, top.mask);
+    Searcher searcher(helpers, methods, shared);
     for (int64_t index = 0; queue.take(index);) {
       const Range batch = Range{0, args.count}.part(index, batches.count);
-      searcher.search(lists.from_query(batch.begin), batch, leaders);
-      for_each_item(helpers, batch.size(), 20 * top.k, [&](int64_t query) {
-        write_results(leaders, query, top, args.metric, (batch.begin + query) * top.k);
-      });
+      const OwnTests tests(helpers, args, batch);
+      leaders.set_tests(&tests);
+      start(helpers, args, batch, leaders);
+      if (listed) {
+        const Router router(helpers, args, memory.dim, shared, *listed, batch, leaders);
+        searcher.search(router.lists(), passing, batch, leaders);
+      } else {
+        searcher.search(lists.from_query(batch.begin), passing, batch, leaders);
+      }
+      finish(helpers, args, batch, leaders);
     }
   });
 }

@@ -24,12 +24,28 @@ struct Scan {
   int64_t list;
   Range rows;
   int64_t step;  // above 1 for a sample: row i stands for row i * step
-  const bool* mask;
+  const SharedRows* shared;
   int64_t first_query;                // of the batch; Leaders counts from here
   std::span<const uint32_t> queries;  // likewise
   int64_t turn;  // differs between scans that run at once, so they can avoid each other's queries
-  const float* probe_scores;  // of each of `queries` with the list's centroid, or null
-  int64_t next_row;           // where the next scan starts, for prefetching
+  const float* probe_scores;         // of each of `queries` with the list's centroid, or null
+  int64_t next_row;                  // where the next scan starts, for prefetching
+  std::span<const uint32_t> listed;  // if any: rows that pass, in place of `rows`
+};
+
+// Where the rows lie, so that scattered ones can be fetched ahead.
+struct RowMemory {
+  void fetch(int64_t row) const {
+    const char* first = static_cast<const char*>(data) + row * row_bytes;
+    prefetch(first, row_bytes);
+    __builtin_prefetch(first + row_bytes - 1);
+    if (scales != nullptr) __builtin_prefetch(scales + row);
+  }
+
+  const void* data;
+  int64_t row_bytes;
+  int64_t dim;  // of a float query
+  const float* scales = nullptr;
 };
 
 // One thread's working memory for a method.
@@ -67,6 +83,8 @@ class Method {
   virtual const char* name() const = 0;
   virtual Cycles cycles() const = 0;
 
+  bool serves() const { return cycles().once < kForever; }
+
   // Must precede the first scanner. Later calls write nothing, so any thread may make them.
   void make_ready(const CpuContext& context) {
     if (ready_) return;
@@ -86,8 +104,10 @@ class Method {
 // Writes the query's k results from slot `first` on.
 void write_results(Leaders& leaders, int64_t query, TopK top, Metric metric, int64_t first);
 
-// Some method must serve the call. A key's cost is the ordered bits of the l2 score or of the
-// negated inner product or cosine, or the Hamming distance itself.
-void drive(const CpuContext& context, const Search& args, std::span<Method* const> methods);
+// Some method must serve the call, and the first that does scores listed rows. A key's cost is the
+// ordered bits of the l2 score or of the negated inner product or cosine, or the Hamming distance
+// itself.
+void drive(const CpuContext& context, const Search& args, RowMemory memory,
+           std::span<Method* const> methods);
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -70,7 +70,7 @@ namespace {
 class ExactScanner final : public Scanner {
  public:
   ExactScanner(const VectorSearch& search, const Vectors& vectors)
-      : tile_rows_(std::min<int64_t>(tile_rows_for(4 * search.dim), 256)),
+      : tile_rows_(std::min(tile_rows_for(4 * search.dim), kMostRows)),
         scorer_(vectors.scorer()),
         query_(search, *scorer_) {}
 
@@ -78,13 +78,25 @@ class ExactScanner final : public Scanner {
     for_each_tile(scan, tile_rows_, [&](Rows rows) {
       scorer_->start_tile(std::ssize(scan.queries));
       for (const uint32_t query : scan.queries) {
+        const Rows own = scan.listed.empty() ? meeting_conditions(query, rows, leaders) : rows;
+        if (own.empty()) continue;
         query_.set(scan, query);
-        query_.settle(rows, leaders);
+        query_.settle(own, leaders);
       }
     });
   }
 
  private:
+  // The exclusion waits for the scores, as it rules out few rows.
+  Rows meeting_conditions(uint32_t query, Rows rows, const Leaders& leaders) {
+    if (!leaders.is_picky()) return rows;
+    std::ranges::copy(rows, own_rows_.begin());
+    return leaders.tests()->meeting_conditions(query, std::span(own_rows_).first(rows.size()));
+  }
+
+  static constexpr int64_t kMostRows = 256;
+
+  std::array<uint32_t, kMostRows> own_rows_;
   int64_t tile_rows_;
   std::unique_ptr<Scorer> scorer_;
   ListQuery query_;

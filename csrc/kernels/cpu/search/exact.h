@@ -88,13 +88,20 @@ struct VectorSearch {
         dim(dim),
         metric(args.metric),
         centroids(args.lists.centroids),
+        centroid_stride(dim),
         origin(metric == Metric::kCosine && centroids == nullptr ? dim : 0) {}
 
   const float* query(int64_t index) const { return queries + index * query_stride; }
 
+  // One centroid for all lists.
+  void set_centre(const float* centre) {
+    centroids = centre;
+    centroid_stride = 0;
+  }
+
   // Null if rows have none, except for the cosine.
   const float* centroid(int64_t list) const {
-    if (centroids != nullptr) return centroids + list * dim;
+    if (centroids != nullptr) return centroids + list * centroid_stride;
     return origin.empty() ? nullptr : origin.data();
   }
 
@@ -108,6 +115,7 @@ struct VectorSearch {
   int64_t dim;
   Metric metric;
   const float* centroids;  // (lists, dim), or null
+  int64_t centroid_stride;
   std::vector<float> origin;
 };
 
@@ -152,8 +160,9 @@ class ListQuery {
       const double above = exact + std::abs(exact) * 0x1p-22 + 0x1p-126;
       return above < 0x1p127 ? static_cast<float>(std::max(above, -0x1p127)) : kInfinity;
     };
-    sieve(estimates, std::ssize(tile), leaders.k(), rounded_up, [&](std::span<uint32_t> places) {
+    sieve(estimates, std::ssize(tile), leaders, rounded_up, [&](std::span<uint32_t> places) {
       for (uint32_t& place : places) place = tile[place];
+      if (leaders.is_picky()) places = leaders.tests()->passing(query_, places);
       wasted += settle(places, leaders);
     });
     return wasted;

@@ -46,11 +46,16 @@ void Leaders::thin_to(int64_t query, int64_t most) {
   board.bar.store(thinned.greatest, std::memory_order_relaxed);
 }
 
-void Leaders::offer(int64_t query, std::span<const Key> keys) {
+void Leaders::offer(int64_t query, std::span<Key> keys) {
+  if (is_picky_ && !keys.empty()) keys = tests_->passing(query, keys);
   if (keys.empty()) return;
   Board& board = boards_[query];
   Key* own = &keys_[query * stride_];
   const std::scoped_lock lock(board.lock);
+  if (only_count()) {
+    board.count += std::ranges::count_if(keys, [bar = bar(query)](Key key) { return key < bar; });
+    return;
+  }
   if (k_ <= kMaxSortedK) {
     for (const Key key : keys) {
       if (board.count < k_) {

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "kernels/cpu/buffer.h"
+#include "kernels/cpu/filter/own_tests.h"
 #include "kernels/cpu/search/keys.h"
 #include "kernels/cpu/threads.h"
 
@@ -12,11 +13,25 @@ namespace torchpq::TORCHPQ_SET {
 
 class Leaders {
  public:
+  // As k: keep no keys, and count those below the bar that a query is reset with.
+  static constexpr int64_t kOnlyCount = 0;
+
   Leaders(const CpuContext& context, int64_t queries, int64_t k);
 
   static int64_t bytes_per_query(int64_t k);
 
   int64_t k() const { return k_; }
+  bool only_count() const { return k_ == kOnlyCount; }
+  int64_t count(int64_t query) const { return boards_[query].count; }
+
+  // From now on, offers of rows that fail `tests` are turned down. A scanner may save itself work
+  // by asking first.
+  void set_tests(const OwnTests* tests) {
+    tests_ = tests;
+    is_picky_ = !tests->empty();
+  }
+  const OwnTests* tests() const { return tests_; }
+  bool is_picky() const { return is_picky_; }
 
   // Forgets the query's rows. Must precede any other use of it. Keys from `bar` up are not wanted.
   void reset(int64_t query, Key bar = kNoKey);
@@ -28,8 +43,8 @@ class Leaders {
 
   void prefetch_bar(int64_t query) const { __builtin_prefetch(&boards_[query]); }
 
-  // The keys must be below a bar that the query has had.
-  void offer(int64_t query, std::span<const Key> keys);
+  // The keys must be below a bar that the query has had. Spoils them.
+  void offer(int64_t query, std::span<Key> keys);
 
   // Lowers the bar to the query's k-th key, if it has one, and returns the bar. Not for use while
   // others offer, and nor is finish().
@@ -52,6 +67,8 @@ class Leaders {
 
   int64_t k_;
   int64_t stride_;
+  const OwnTests* tests_ = nullptr;
+  bool is_picky_ = false;
   Buffer<Board> boards_;
   Buffer<Key> keys_;  // (queries, stride)
 };

@@ -106,13 +106,12 @@ class PlainVectors final : public RoundableVectors {
 };
 
 template <class Stored>
-void search_plainly(const CpuContext& context, const Search& args, const Stored& stored,
-                    int64_t dim, int64_t query_stride) {
-  PlainVectors<Stored> vectors(stored, dim);
-  const VectorSearch search(args, dim, query_stride);
+void search_plainly(const CpuContext& context, const Search& args, const VectorSearch& search,
+                    const Stored& stored, RowMemory memory) {
+  PlainVectors<Stored> vectors(stored, search.dim);
   ExactMethod exact(search, vectors);
   ProductMethod product(search, vectors);
-  drive(context, args, std::array<Method*, 2>{&exact, &product});
+  drive(context, args, memory, std::array<Method*, 2>{&exact, &product});
 }
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -22,11 +22,12 @@ int64_t early_probes(const Lists& lists, int64_t k) {
 
 }  // namespace
 
-Plan::Plan(const CpuContext& context, const Lists& lists, int64_t queries, int64_t k,
-           std::span<Method* const> methods)
+Plan::Plan(const CpuContext& context, const Lists& lists, const SharedRows& shared, int64_t step,
+           int64_t queries, int64_t k, std::span<Method* const> methods)
     : queries_(queries * lists.nprobe) {
   if (lists.probe_scores != nullptr) scores_ = Buffer<float>(queries * lists.nprobe);
   group_by_list(context, lists, queries, early_probes(lists, k));
+  if (!shared.are_all()) count_passing(context, shared, step);
   const double cycles = choose_methods(methods);
   threads_ = threads_for(context, cycles);
 
@@ -52,7 +53,8 @@ void Plan::group_by_list(const CpuContext& context, const Lists& lists, int64_t 
   const auto add_group = [&](int64_t list, int64_t begin, int64_t end, double mean_rank) {
     const Range rows = rows_of(lists, list);
     if (rows.size() == 0) return;
-    groups_.push_back({{0, list, rows, {&queries_[begin], &queries_[end]}}, mean_rank, 0});
+    groups_.push_back(
+        {{0, list, rows, rows.size(), {&queries_[begin], &queries_[end]}}, mean_rank, 0});
   };
   if (lists.nprobe == 0) return;
   tally("early_probes", early);
@@ -114,6 +116,17 @@ void Plan::group_by_list(const CpuContext& context, const Lists& lists, int64_t 
   });
 }
 
+void Plan::count_passing(const CpuContext& context, const SharedRows& shared, int64_t step) {
+  int64_t rows = 0;
+  for (const Group& group : groups_) rows += group.task.rows.size();
+  const int64_t groups = std::ssize(groups_);
+  for_each_item(context, groups, rows / (groups + 1), [&](int64_t index) {
+    Task& task = groups_[index].task;
+    task.passing = ceil_div(shared.count({task.rows.begin * step, task.rows.end * step}), step);
+  });
+  std::erase_if(groups_, [](const Group& group) { return group.task.passing == 0; });
+}
+
 // A method is taken up only if what it saves on all lists repays its preparation.
 double Plan::choose_methods(std::span<Method* const> methods) {
   double total = kForever;
@@ -121,7 +134,7 @@ double Plan::choose_methods(std::span<Method* const> methods) {
   for (int64_t method = 0; method < std::ssize(methods); ++method) {
     const Cycles& own = methods_.emplace_back(methods[method]->cycles());
     const auto cycles_of = [&](const Group& group) {
-      return own.of(group.task.rows.size(), std::ssize(group.task.queries));
+      return own.of(group.task.passing, std::ssize(group.task.queries));
     };
     double with_it = 0;
     for (const Group& group : groups_) with_it += std::min(group.cycles, cycles_of(group));
@@ -144,7 +157,7 @@ int64_t Plan::teams_for(const Group& group, double share) const {
   const int64_t queries = std::ssize(group.task.queries);
   const double threads = std::min(static_cast<double>(threads_), group.cycles / share);
   const double balanced =
-      std::sqrt(threads * method.of(0, queries) / method.of(group.task.rows.size(), 0));
+      std::sqrt(threads * method.of(0, queries) / method.of(group.task.passing, 0));
   const int64_t fewest = ceil_div(queries, method.team_size);
   return threads <= 1 ? fewest : std::clamp<int64_t>(std::llround(balanced), fewest, queries);
 }
@@ -154,10 +167,10 @@ int64_t Plan::teams_for(const Group& group, double share) const {
 void Plan::split(const Task& whole, double share) {
   const Cycles& method = methods_[whole.method];
   const Range queries{0, std::ssize(whole.queries)};
-  const double cycles = method.of(whole.rows.size(), queries.size());
+  const double cycles = method.of(whole.passing, queries.size());
   const auto wanted = static_cast<int64_t>(std::ceil(cycles / share));
-  const int64_t row_parts = std::min(ceil_div(whole.rows.size(), kTileRows), wanted);
-  const double repeated = method.of(whole.rows.size(), 0);
+  const int64_t row_parts = std::min(ceil_div(whole.passing, kTileRows), wanted);
+  const double repeated = method.of(whole.passing, 0);
   const double useful_parts = std::min<double>(
       static_cast<double>(queries.size()),
       std::max(static_cast<double>(ceil_div(threads_, row_parts)), cycles / (8 * repeated + 1)));
@@ -167,7 +180,7 @@ void Plan::split(const Task& whole, double share) {
     for (int64_t query_part = 0; query_part < query_parts; ++query_part) {
       const Range own = queries.part(query_part, query_parts);
       tasks_.push_back({whole.method, whole.list, whole.rows.part(row_part, row_parts),
-                        whole.queries.subspan(own.begin, own.size())});
+                        whole.passing, whole.queries.subspan(own.begin, own.size())});
     }
   }
 }

@@ -11,13 +11,14 @@ struct Task {
   int64_t method;
   int64_t list;
   Range rows;
+  int64_t passing;  // of those rows, for all queries; before any split
   std::span<const uint32_t> queries;
 };
 
 class Plan {
  public:
-  Plan(const CpuContext& context, const Lists& lists, int64_t queries, int64_t k,
-       std::span<Method* const> methods);
+  Plan(const CpuContext& context, const Lists& lists, const SharedRows& shared, int64_t step,
+       int64_t queries, int64_t k, std::span<Method* const> methods);
 
   const std::vector<Task>& tasks() const { return tasks_; }
   int64_t threads() const { return threads_; }
@@ -36,6 +37,7 @@ class Plan {
   };
 
   void group_by_list(const CpuContext& context, const Lists& lists, int64_t queries, int64_t early);
+  void count_passing(const CpuContext& context, const SharedRows& shared, int64_t step);
   double choose_methods(std::span<Method* const> methods);
   int64_t teams_for(const Group& group, double share) const;
   void split(const Task& whole, double share);

@@ -29,18 +29,20 @@ int64_t collect(const Estimates& estimates, int64_t rows, float low, float high,
 // Calls settle(places) until every row with an estimate of at most limit() has been in it. Settling
 // rows lowers the limit, so the most promising go first.
 template <class Limit, class Settle>
-void sieve(const Estimates& estimates, int64_t rows, int64_t k, const Limit& limit,
+void sieve(const Estimates& estimates, int64_t rows, const Leaders& leaders, const Limit& limit,
            const Settle& settle) {
-  const float first_limit = limit();
-  if (at_most(estimates.least, splat(first_limit)) == 0) return;
+  float high = limit();
+  if (at_most(estimates.least, splat(high)) == 0) return;
   std::array<uint32_t, kTileRows + kLanes> places;
-  const auto settle_within = [&](float low, float high) {
-    settle(std::span(places.data(), collect(estimates, rows, low, high, places.data())));
-  };
-  const float cut = first_cut(estimates, rows, k, first_limit);
-  settle_within(-kInfinity, cut);
-  if (cut == first_limit) return;
-  if (const float last_limit = limit(); last_limit > cut) settle_within(cut, last_limit);
+  // Where rows may yet fail a test, it takes more than k to bring the limit down.
+  int64_t wanted = leaders.only_count() ? kTileRows : leaders.k();
+  for (float low = -kInfinity; low < high; high = limit()) {
+    const float cut = wanted >= kTileRows ? high : first_cut(estimates, rows, wanted, high);
+    settle(std::span(places.data(), collect(estimates, rows, low, cut, places.data())));
+    if (cut == high) return;
+    low = std::max(low, cut);
+    wanted = leaders.is_picky() ? 4 * wanted : kTileRows;
+  }
 }
 
 }  // namespace torchpq::TORCHPQ_SET

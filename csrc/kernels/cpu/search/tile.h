@@ -21,26 +21,27 @@ inline int64_t tile_rows_for(int64_t row_bytes) {
   return std::clamp(kTileBytes / row_bytes / kBlockRows * kBlockRows, kBlockRows, kTileRows);
 }
 
-// Calls body(rows) with the scan's unmasked rows, at most `limit` at a time.
+// Hands out the rows of a scan that pass for all its queries, at most `limit` at a time.
+class Tiles {
+ public:
+  Tiles(const Scan& scan, int64_t limit);
+
+  // Empty after the last.
+  Rows next();
+
+ private:
+  const Scan& scan_;
+  int64_t limit_;
+  int64_t next_;  // the first row not yet looked at
+  int64_t held_ = 0;
+  int64_t taken_ = 0;
+  std::array<uint32_t, kTileRows + kWordRows + kLanes> rows_;
+};
+
 template <class Body>
 void for_each_tile(const Scan& scan, int64_t limit, const Body& body) {
-  std::array<uint32_t, kTileRows> rows;
-  // Tiles of even size, since each costs every query a fixed amount.
-  limit = round_up(ceil_div(scan.rows.size(), ceil_div(scan.rows.size(), limit)), kBlockRows);
-  for (int64_t row = scan.rows.begin; row < scan.rows.end;) {
-    int64_t count = 0;
-    if (scan.mask == nullptr && scan.step == 1) {
-      count = std::min(limit, scan.rows.end - row);
-      std::iota(rows.begin(), rows.begin() + count, static_cast<uint32_t>(row));
-      row += count;
-    } else {
-      for (; row < scan.rows.end && count < limit; ++row) {
-        rows[count] = static_cast<uint32_t>(row * scan.step);
-        count += scan.mask == nullptr || scan.mask[rows[count]];
-      }
-    }
-    if (count > 0) body(Rows(rows.data(), count));
-  }
+  Tiles tiles(scan, limit);
+  for (Rows rows = tiles.next(); !rows.empty(); rows = tiles.next()) body(rows);
 }
 
 // Hands out blocks of byte rows that may be read in whole 16-byte parts.

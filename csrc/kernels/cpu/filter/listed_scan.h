@@ -1,0 +1,55 @@
+// Scores a query's passing rows one by one, where they are too few to repay a scan of their list.
+#pragma once
+
+#include "kernels/cpu/search/driver.h"
+
+namespace torchpq::TORCHPQ_SET {
+
+// The rows that pass for one query, but for its exclusion, in the lists that have any.
+struct Passing {
+  static constexpr int64_t kNotListed = -1;
+
+  struct Part {
+    int64_t list;
+    int64_t count;
+    int64_t first;  // its place in `rows`, or kNotListed if the list is to be scanned
+  };
+
+  void clear() {
+    parts.clear();
+    rows.clear();
+    total = 0;
+  }
+
+  std::vector<Part> parts;
+  std::vector<uint32_t> rows;
+  int64_t total = 0;
+};
+
+class ListedScan {
+ public:
+  // One thread's working memory, made when it is first needed.
+  struct Workspace {
+    std::unique_ptr<Scanner> scanner;
+    std::vector<uint32_t> rows;
+  };
+
+  ListedScan(const CpuContext& context, const Search& args, RowMemory memory,
+             std::span<Method* const> methods);
+
+  // The most rows worth listing, of a list whose scan would take in `scanned`.
+  int64_t most_rows(int64_t scanned) const;
+
+  // Offers the rows of the parts that are listed.
+  void run(Workspace& workspace, int64_t first_query, uint32_t query, const Passing& passing,
+           Leaders& leaders) const;
+
+ private:
+  RowMemory memory_;
+  Method* method_;
+  std::vector<Cycles> scans_;
+  int64_t queries_per_scan_;
+  double cycles_per_row_;
+};
+
+}  // namespace torchpq::TORCHPQ_SET

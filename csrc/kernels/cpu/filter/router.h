@@ -1,0 +1,57 @@
+// Decides which lists each query of a filtered search scans: it widens by the rule in filter.h,
+// leaves out the lists in which nothing passes, and itself scores those in which little does.
+#pragma once
+
+#include "kernels/cpu/filter/postings.h"
+
+namespace torchpq::TORCHPQ_SET {
+
+class Router {
+ public:
+  static bool is_needed(const Search& args);
+  static int64_t bytes_per_query(const Search& args);
+
+  // Whether a batch may make a pass over all rows, which threads should then not repeat.
+  static bool may_post(const Search& args);
+
+  // `leaders` are reset, and hold the batch's own tests.
+  Router(const CpuContext& context, const Search& args, int64_t dim, const SharedRows& shared,
+         const ListedScan& listed, Range batch, Leaders& leaders);
+
+  // What is left to scan.
+  Lists lists() const;
+
+ private:
+  using Queries = std::vector<uint32_t>;
+
+  // One thread's working memory.
+  struct Workspace {
+    ListedScan::Workspace listed;
+    std::vector<Passing> passing;
+  };
+
+  const float* vector_of(uint32_t query) const;
+  Metric ranking_metric() const;
+  Buffer<int64_t> best_lists(const Queries& queries, int64_t width) const;
+  Queries walk_best_lists(Queries queries);
+  int64_t walk(uint32_t query, std::span<const int64_t> best, Workspace& workspace);
+  void post_if_cheaper_than(double queries);
+  void search_all_lists(const Queries& queries);
+  bool take_posted(uint32_t query, Workspace& workspace);
+  void keep_best_lists(uint32_t query, Passing& passing) const;
+  void take(uint32_t query, const Passing& passing, Workspace& workspace);
+
+  const CpuContext& context_;
+  const Search& args_;
+  int64_t dim_;
+  Range batch_;
+  Leaders& leaders_;
+  Census census_;
+  std::optional<Postings> postings_;
+  std::vector<int64_t> needs_;                  // how many rows must pass for each query
+  std::vector<std::vector<uint32_t>> to_scan_;  // each query's lists
+  int64_t nprobe_ = 0;
+  Buffer<int64_t> probes_;  // (queries, nprobe): the same, padded
+};
+
+}  // namespace torchpq::TORCHPQ_SET
