@@ -1,8 +1,8 @@
 """Times named workloads, each after checking its result.
 
-Rows: S search, T search at a high recall, H Hamming, E encode, D decode, B build, N l2norm and
-A argmax on CUDA; C on the CPU. A prefix selects its family (S, C5). With no names, all rows of the
-default device run. T1 to T5 run cuVS beside them wherever it can be imported.
+Rows: S search, T search at a high recall, F under a filter, H Hamming, E encode, D decode, B build,
+N l2norm and A argmax on CUDA; C on the CPU. A prefix selects its family (S, C5). With no names, all
+rows of the default device run. T1 to T5 run cuVS beside them wherever it can be imported.
 
 Studies, on the GPU if there is one:
   sweep, scalars    one size at a time, for PQ and for scalar codes
@@ -10,8 +10,10 @@ Studies, on the GPU if there is one:
   curves, frontier  what benchmarks.plots draws: sift1m beside Faiss; text1m beside cuVS or HNSW
   tuning            recall by setting
   choices           what build_index chooses, beside the best of a sweep
+  shares            time and recall as fewer rows pass a filter; benchmarks.plots draws it too
 
-The T rows, C8, C9, frontier and choices need text1m, which transformers makes on first use.
+The T rows, F1 to F4, C8, C9, frontier, choices, and shares on a GPU need text1m, which transformers
+makes on first use.
 
 The exit status is 1 if anything fails, or if a row misses its required time or recall, or exceeds
 a LIMIT on bytes a vector or build time.

@@ -1,5 +1,7 @@
 """The same work in plain PyTorch: the peers to beat, and the truth to check against."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -8,17 +10,31 @@ def _fastest_dtype(x: Tensor) -> torch.dtype:
     return torch.half if x.is_cuda else torch.float
 
 
-def exact_neighbours(queries: Tensor, points: Tensor, k: int, metric: str) -> Tensor:
-    """Rows [Q, k], from float32 products about the mean, a block of points at a time."""
+def exact_neighbours(
+    queries: Tensor,
+    points: Tensor,
+    k: int,
+    metric: str,
+    passes: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """Rows [Q, k], from float32 products about the mean, a block of points at a time.
+
+    `passes` says which of some rows [1, n] each query may find. Slots left over hold -1.
+    """
     centre = points.mean(0) if metric == "l2" else 0
     queries, step = queries - centre, (2**29 if points.is_cuda else 2**25) // len(queries)
+    step = step // 8 if passes else step  # a test may need several int64 for each score
     scores, rows = [], []
     for start in range(0, len(points), step):
         block = points[start : start + step] - centre
         bias = block.square().sum(1) / -2 if metric == "l2" else block.new_zeros(1)
-        best = torch.addmm(bias, queries, block.T).topk(min(k, len(block)))
+        products = torch.addmm(bias, queries, block.T)
+        if passes:
+            own = torch.arange(start, start + len(block), device=block.device)
+            products.masked_fill_(~passes(own[None]), -torch.inf)
+        best = products.topk(min(k, len(block)))
         scores.append(best.values)
-        rows.append(best.indices + start)
+        rows.append((best.indices + start).masked_fill(best.values == -torch.inf, -1))
     return torch.cat(rows, 1).gather(1, torch.cat(scores, 1).topk(k).indices)
 
 

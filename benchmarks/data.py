@@ -116,13 +116,13 @@ class Layout:
     def training_rows(self, data: Corpus) -> Tensor:
         return data.base[: max(262_144, 256 * self.nlist)]
 
-    def empty(self, data: Corpus) -> Index:
+    def empty(self, data: Corpus, **others: Any) -> Index:
         names = ("nlist", "m", "refine", "refine_bits", "rotate_to")
         settings = {name: getattr(self, name) for name in names if getattr(self, name)}
         settings |= {"dtype": torch.half} if self.codes == "Flat" else {"bits": self.bits}
         settings |= {"nprobe": self.nprobe} if self.nlist else {}
         kind = getattr(nn, f"{'IVF' if self.nlist else ''}{self.codes}Index")
-        index = kind(data.base.shape[1], metric=self.metric or data.metric, **settings)
+        index = kind(data.base.shape[1], metric=self.metric or data.metric, **settings, **others)
         return index.to(data.base.device)
 
     def build(self, data: Corpus) -> Index:

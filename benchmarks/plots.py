@@ -1,4 +1,4 @@
-"""Draws the results of the study `frontier`, or else of `curves`.
+"""Draws the results of the study `frontier` or `shares`, or else of `curves`.
 
 python -m benchmarks.plots RESULTS IMAGE
 """
@@ -71,8 +71,31 @@ def draw_curves(report: dict) -> Figure:
     return figure
 
 
+def draw_shares(report: dict, curves: dict[str, dict]) -> Figure:
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    first, machine = next(iter(curves.values())), report["machine"]
+    for axes, key in zip(figure.subplots(1, 2), ("ms", "recall"), strict=True):
+        for name, curve in curves.items():
+            percents = [100 * float(share) for share in curve["points"]]
+            values = [point[key] for point in curve["points"].values()]
+            style = "x--" if FAISS in name else "o-"
+            axes.plot(percents, values, style, markersize=4, label=name.removeprefix("shares "))
+        axes.axhline(first["unfiltered"][key], color="gray", ls=":", label="torchpq, no filter")
+        axes.set(xscale="log", xlabel="rows that pass")
+        axes.xaxis.set_major_formatter("{x:g}%")
+        axes.invert_xaxis()
+        axes.grid(alpha=0.3)
+    figure.axes[0].set(ylabel="ms", ylim=(0, None))
+    figure.axes[1].set(ylabel="recall@10 among them", ylim=(0, 1.02))
+    figure.axes[1].legend()
+    figure.suptitle(f"{first['work']}, on {hardware(machine, machine['threads'])}", fontsize=11)
+    return figure
+
+
 def draw(report: dict) -> Figure:
     results = report["results"].items()
+    if shares := {name: curve for name, curve in results if name.startswith("shares ")}:
+        return draw_shares(report, shares)
     curves = [
         curve for name, curve in results if name.startswith("frontier") and curve.get("points")
     ]

@@ -13,6 +13,14 @@ from torch import bfloat16, float16, float32
 
 from benchmarks.contenders import Load
 from benchmarks.data import FLAT, IVF, Layout
+from benchmarks.filtered import (
+    allowing,
+    excluding,
+    filtered_search,
+    other_lists,
+    own_part,
+    own_shop_and_price,
+)
 from benchmarks.trials import (
     Trial,
     build,
@@ -33,10 +41,11 @@ class Target:
     ms: float = float("inf")
     ratio: float = 0  # the best peer's time over torchpq's
     share: float = 0  # of the hardware's ceiling
+    slowdown: float = float("inf")  # the time over that without a filter
 
-    def met_by(self, ms: float, ratio: float | None, share: float) -> bool | None:
+    def met_by(self, ms: float, ratio: float | None, share: float, slowdown: float) -> bool | None:
         """None where it hangs on a peer that was not timed."""
-        if ms > self.ms or share < self.share:
+        if ms > self.ms or share < self.share or slowdown > self.slowdown:
             return False
         return None if self.ratio and ratio is None else (ratio or 0) >= self.ratio
 
@@ -63,6 +72,12 @@ def at_recall(corpus, layout, recall, count, required, goal, recorded) -> Row:
     return Row(search_at_recall, arguments, Target(required), Target(goal), recorded, limits=limits)
 
 
+def under(required, goal, *chosen) -> Row:
+    """T1's index and 1,000 queries, under a filter."""
+    arguments = "text1m", TEXT, 0.955, 1000, 10, *chosen
+    return Row(filtered_search, arguments, Target(slowdown=required), Target(slowdown=goal))
+
+
 def at_bandwidth(op, shape, torch_ms) -> Row:
     targets = Target(ratio=1 / 1.03, share=0.85), Target(share=0.95)
     return Row(reduce_rows, (op, *shape), *targets, {"torch": torch_ms})
@@ -79,6 +94,7 @@ KV_CACHE = (32_768, 4096, 1024, float16)
 FAISS, TORCH, COMPILED = "Faiss", "torch", "torch.compile"
 CAGRA, CUVS_SQ = "CAGRA", "cuVS IVF-SQ"
 TEXT, TEXT_HIGHER, TEXT_ON_CPU = (Layout(n, codes="SQ", metric="cosine") for n in (2048, 1024, 512))
+LARGE = Layout(4096, 32, nprobe=64)
 
 # fmt: off
 ROWS = {
@@ -87,8 +103,7 @@ ROWS = {
     "S3": gpu(search, ("sift1m", IVF, 64, 10), 0.14, 0.07, {FAISS: 0.199}),
     "S4": gpu(search, ("sift1m", IVF, 1, 10), 0.09, 0.04, {FAISS: 0.115}),
     "S5": gpu(search, ("emb1m", Layout(1024, 96), 10_000, 10), 5.4, 2.7, {FAISS: 53.7}, 0.598),
-    "S6": gpu(search, ("emb20m", Layout(4096, 32, nprobe=64), 10_000, 10), 9.4, 4.7,
-              {FAISS: 94.3}, 0.635),
+    "S6": gpu(search, ("emb20m", LARGE, 10_000, 10), 9.4, 4.7, {FAISS: 94.3}, 0.635),
     "S7": gpu(search, ("sift1m", FLAT, 1024, 10), 1.35, 0.68, {TORCH: 8.2, FAISS: 16.5}, 0.817),
     "S8": gpu(search, ("sift1m", FLAT, 1, 10), 0.08, 0.04, {TORCH: 0.203, FAISS: 0.444}),
     "T1": at_recall("text1m", TEXT, 0.955, 10_000, 2.5, 1.25, {CAGRA: 7.42}),
@@ -97,6 +112,16 @@ ROWS = {
     "T4": at_recall("text1m", TEXT, 0.955, 1, 0.09, 0.05, {CUVS_SQ: 0.19}),
     "T5": at_recall("sift1m", Layout(1024, codes="Flat"), 0.99, 10_000, 1.3, 0.75, {CAGRA: 2.98}),
     "T6": gpu(search, ("text1m", Layout(1024, 96, refine=4), 1, 10), 0.09, 0.06, {}),
+    "F1a": under(2, 1.2, allowing, 0.5),
+    "F1b": under(2, 1.2, allowing, 0.1),
+    "F1c": under(2, 1.2, allowing, 0.01),
+    "F1d": under(2, 1.2, allowing, 0.001),
+    "F2": under(2, 1.2, own_shop_and_price, 1000),
+    "F3a": under(2, 1.2, other_lists, 0.01, True),
+    "F3b": under(2, 1.2, other_lists, 0.01, False),
+    "F4": under(1.5, 1.1, excluding, 5000),
+    "F5": gpu(filtered_search, ("emb20m", LARGE, None, 16, 2048, own_part, 0.1), 0.7, 0.35,
+              {TORCH: 5.8}),
     "H1": gpu(hamming, (M, 256, 1024, 100), 1.0, 0.4, {TORCH: 8.35, FAISS: 28.2}),
     "H2": gpu(hamming, (M, 1024, 1024, 100), 1.6, 0.6, {TORCH: 9.87, FAISS: 120}),
     "H3": gpu(hamming, (M, 256, 1, 100), 0.08, 0.04, {TORCH: 0.288, FAISS: 25.2}),

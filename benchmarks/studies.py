@@ -11,6 +11,7 @@ from torch import Tensor
 import torchpq
 from benchmarks import baselines, corpora, data, failures, measure
 from benchmarks.data import FLAT, IVF, Corpus, Index, Layout
+from benchmarks.filtered import shares
 from benchmarks.high_recall import choices, frontier
 from benchmarks.trials import check_search
 
@@ -262,7 +263,7 @@ def tuning(device: str) -> Iterator[tuple[str, Result]]:
 
 STUDIES = {
     study.__name__: study
-    for study in (sweep, scalars, stress, scale, curves, frontier, tuning, choices)
+    for study in (sweep, scalars, stress, scale, curves, frontier, tuning, choices, shares)
 }
 
 

@@ -34,6 +34,7 @@ def run_row(row: Row, options: Namespace) -> dict[str, Any]:
         "ms": seconds * 1e3,
         "ratio": min(peers.values()) / (seconds * 1e3) if peers else None,
         "share": max(floors, default=0) / seconds,
+        "slowdown": seconds / trial.clock(trial.unfiltered, device) if trial.unfiltered else 0,
     }
     verdict = {True: "met", False: "MISSED", None: "no peer"}[row.required.met_by(**figures)]
     if verdict == "met" and row.goal.met_by(**figures):
@@ -61,6 +62,8 @@ def print_row(name: str, result: dict[str, Any]) -> None:
         return (format(result[key], form) if result[key] else "").rjust(width)
 
     remarks = [f"{peer} {ms:.4g}" for peer, ms in result["peers_ms"].items()]
+    if result["slowdown"]:
+        remarks.append(f"{result['slowdown']:.2f}x unfiltered")
     if result["peer_recall"]:
         remarks.append(f"recall {result['peer_recall']:.3f}")
     print(

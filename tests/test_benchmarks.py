@@ -11,7 +11,17 @@ import torchpq
 
 pytest.importorskip("cv2")
 from benchmarks import __main__ as command
-from benchmarks import contenders, data, high_recall, measure, peers, studies, text, trials
+from benchmarks import (
+    contenders,
+    data,
+    filtered,
+    high_recall,
+    measure,
+    peers,
+    studies,
+    text,
+    trials,
+)
 from benchmarks.contenders import Load, Ours
 from benchmarks.rows import ROWS, Row, Target
 
@@ -186,6 +196,65 @@ def test_the_frontier_is_measured_and_drawn(run, device, tmp_path):
     figure = plots.draw(json.loads((tmp_path / "results.json").read_text()))
     figure.savefig(tmp_path / "plot.png")
     assert len(figure.axes[0].lines) == len(results)
+
+
+@pytest.fixture
+def filtered_rows(monkeypatch, device):
+    """The F rows on the tiny corpus, with no target."""
+    names = [name for name in ROWS if name[0] == "F"]
+    for name in names:
+        _, _, recall, _, k, make, *options = ROWS[name].arguments
+        options = [20] if isinstance(options[0], int) else options
+        arguments = "tiny", SCALAR, recall and 0.9, 200, min(k, 50), make, *options
+        row = replace(ROWS[name], arguments=arguments, required=Target(), device=device)
+        monkeypatch.setitem(ROWS, name, row)
+    return names
+
+
+def test_filtered_rows_keep_their_recall_and_are_held_to_the_unfiltered_time(
+    run, filtered_rows, monkeypatch
+):
+    status, results = run("F")
+    assert (status, list(results)) == (0, filtered_rows)
+    assert all(result["recall"] > 0.88 and result["slowdown"] > 0 for result in results.values())
+    monkeypatch.setitem(ROWS, "F2", replace(ROWS["F2"], required=Target(slowdown=0)))
+    assert run("F2")[1]["F2"]["verdict"] == "MISSED"
+
+
+@pytest.mark.parametrize(
+    ("dropped", "message"), [("where", "does not pass"), ("widens", "slots are empty")]
+)
+def test_a_filter_that_fails_is_not_timed(dropped, message, run, filtered_rows, monkeypatch):
+    scope_of = torchpq.nn.IVFSQIndex._scope
+    change = (
+        {"widens": False} if dropped == "widens" else {"columns": [], "values": [], "tests": []}
+    )
+    monkeypatch.setattr(
+        torchpq.nn.IVFSQIndex, "_scope", lambda *given: scope_of(*given)._replace(**change)
+    )
+    status, results = run("F3b")
+    assert status == 1
+    assert message in results["F3b"]["error"]
+
+
+def test_shares_are_measured_and_drawn(run, device, monkeypatch, tmp_path):
+    if device == "cpu":
+        pytest.importorskip("faiss")
+    monkeypatch.setattr(filtered, "SHARES", (1, 0.02, 1e-5))
+    monkeypatch.setattr(filtered, "CLIFF", float("inf"))
+    status, results = run("shares")
+    assert (status, len(results)) == (0, 2 + (device == "cpu"))
+    for name, curve in results.items():
+        assert curve["points"]["1"]["recall"] > 0.9
+        assert (curve["points"]["0.02"]["recall"] > 0.95) == ("torchpq" in name)
+        assert not curve.get("violations")
+
+    pytest.importorskip("matplotlib")
+    from benchmarks import plots
+
+    figure = plots.draw(json.loads((tmp_path / "results.json").read_text()))
+    figure.savefig(tmp_path / "plot.png")
+    assert [len(axes.lines) for axes in figure.axes] == [len(results) + 1] * 2
 
 
 def test_a_choice_that_falls_short_is_flagged(run, monkeypatch):

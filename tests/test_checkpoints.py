@@ -23,7 +23,15 @@ from torch.distributed.tensor import DTensor, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from nn.helpers import DIM, assert_same, every_module, module_and_input, vectors
+from nn.helpers import (
+    DIM,
+    FIELDS,
+    assert_same,
+    every_module,
+    field_values,
+    module_and_input,
+    vectors,
+)
 from ranks import run_ranks, serve_rank
 from torchpq.distributed import ShardedIndex, exclude_index_buffers, load, save
 from torchpq.nn import (
@@ -262,7 +270,7 @@ def test_wrapped_models(backend_name, ranks, tmp_path):
 
 def indexes(device, wrap=lambda index: index):
     made = {
-        "lists": IVFPQIndex(DIM, 8, 6, 4, nprobe=3, refine=2),
+        "lists": IVFPQIndex(DIM, 8, 6, 4, nprobe=3, refine=2, fields=FIELDS),
         "flat": PQIndex(DIM, 6, 4),
         "empty": HammingIndex(DIM),
     }
@@ -274,7 +282,11 @@ def fill(model, rows, total):
     for name, count in (("lists", total), ("flat", 2)):
         index, own = model[name], rows[rows < count]
         getattr(index, "index", index).fit(vectors(400, 0))
-        index.add(vectors(total, 1)[own], own * 3)
+        index.add(
+            vectors(total, 1)[own],
+            own * 3,
+            fields=field_values(own) if index is model["lists"] else None,
+        )
     model["lists"].remove([3 * (total - 1)])
     return model
 
@@ -284,7 +296,8 @@ def assert_whole(model, device):
     for name, index in model.items():
         assert index.ntotal == whole[name].ntotal
         assert_close(index(queries, 7), whole[name](queries, 7))
-    assert model["lists"].add(queries[:1]).item() == 898 + (
+    assert_same(model["lists"].get_fields(torch.arange(299) * 3), field_values(torch.arange(299)))
+    assert model["lists"].add(queries[:1], fields=dict.fromkeys(FIELDS, 0)).item() == 898 + (
         dist.get_rank() if dist.is_initialized() else 0
     )
 

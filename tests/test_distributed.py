@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import torchpq
+from nn.helpers import FIELDS, field_values
 from ranks import run_ranks, serve_rank
 from torchpq.distributed import ShardedIndex, exclude_index_buffers
 from torchpq.nn import (
@@ -42,7 +43,11 @@ class Ranks:
         """A sharded and a whole index of the same vectors."""
         whole = copy.deepcopy(index).to(self.device).fit(self.x)
         sharded = ShardedIndex(index.to(self.device)).fit(self.x[self.mine])
-        assert_close(sharded.add(self.x[self.mine]), whole.add(self.x)[self.mine])
+        values = [
+            field_values(ids) if index.fields else None for ids in (self.mine, torch.arange(ROWS))
+        ]
+        added = sharded.add(self.x[self.mine], fields=values[0])
+        assert_close(added, whole.add(self.x, fields=values[1])[self.mine])
         assert (sharded.ntotal, sharded.index.ntotal) == (ROWS, len(self.mine))
         return sharded, whole
 
@@ -78,9 +83,70 @@ def searches_and_gradients_match(ranks):
         assert_close(sharded.reconstruct(*asked), whole.reconstruct(*asked))
 
 
+def filters_and_ranges_match(ranks):
+    shops = torch.arange(ranks.queries.size(1), device=ranks.device)
+    for index, threshold in (
+        (PQIndex(DIM, 6, 4, rotate_to=12, fields=FIELDS), 22),
+        (IVFSQIndex(DIM, 8, 4, metric="cosine", nprobe=2, refine=2, fields=FIELDS), 0.1),
+        (IVFFlatIndex(DIM, 8, metric="ip", nprobe=2, fields=FIELDS), shops),
+        (HammingIndex(DIM, refine=2, fields=FIELDS), 1.5),
+    ):
+        sharded, whole = ranks.filled(index)
+        where = {"shop !=": shops, "price <=": 20.0 + ranks.rank, "id not in": [3, 599]}
+        allow = torch.arange(0, ROWS, 2).expand(2, 1, -1) + torch.arange(2).view(2, 1, 1)
+        # Where few rows pass, all lists are probed however the rows are shared out.
+        few = {"where": {"shop ==": shops, "tags has_all": 6}, "allow": torch.ones(400).bool()}
+        for method, options in (
+            ("forward", {"where": where, "allow": allow, "nprobe": 8}),
+            ("forward", few),
+            ("range_search", {"threshold": threshold, "where": where, "exclude": allow}),
+            ("range_search", {"threshold": threshold, "nprobe": 5, "limit": 7 + 40 * ranks.rank}),
+        ):
+            outcomes = []
+            for module in (sharded, whole):
+                module.requires_grad_(True).zero_grad()
+                queries = ranks.queries.clone().requires_grad_()
+                *found, scores, ids = getattr(module, method)(queries, **options)
+                scores[ids >= 0].square().sum().backward()
+                gradients = [queries.grad, *(p.grad for p in module.parameters())]
+                outcomes.append([*found, scores, ids, *gradients])
+            assert (ids >= 0).sum() > 30
+            assert_close(*outcomes, rtol=1e-4, atol=1e-3)
+    none = ranks.queries[: 0 if ranks.rank else 2]
+    assert_close(sharded.range_search(none, 1e9), whole.range_search(none, 1e9))
+
+
+def fields_reach_other_ranks(ranks):
+    sharded, whole = ranks.filled(FlatIndex(DIM, fields=FIELDS))
+    is_culprit, own = ranks.rank == ranks.last, [[ROWS - 1 - ranks.rank, -1, ranks.rank]]
+    sharded.set_fields(own, {"price": [[-0.0, 1, 2 + ranks.rank]], "shop": 9})
+    for rank in range(ranks.last + 1):
+        whole.set_fields([ROWS - 1 - rank, rank], {"price": [-0.0, 2 + rank], "shop": 9})
+    failures = {
+        "id 999 is not": lambda: sharded.set_fields(
+            [ranks.rank, 999 * is_culprit - 1 + is_culprit], {"shop": 1}
+        ),
+        "'shop' has the value": lambda: sharded.set_fields([ranks.rank], {"shop": is_culprit / 2}),
+        "must be distinct": lambda: sharded.set_fields([5] * (2 - ranks.last), {"shop": 1}),
+        "'shop' is missing": lambda: sharded.add(
+            ranks.x[0], fields=None if is_culprit else dict.fromkeys(FIELDS, 1)
+        ),
+        "unknown field 'size'": lambda: sharded(
+            ranks.x[0], where={"size ==": 1} if is_culprit else None
+        ),
+    }
+    for message, call in failures.items():
+        with pytest.raises((ValueError, RuntimeError), match=message):
+            call()
+    asked = torch.arange(-1, ROWS - ranks.rank)
+    assert_close(sharded.get_fields(asked), whole.get_fields(asked), rtol=0, atol=0)
+    assert sharded.ntotal == ROWS
+
+
 def hamming_distances_match(ranks):
     sharded, whole = ranks.filled(HammingIndex(DIM))
     assert_close(sharded(ranks.queries, ROWS + 2), whole(ranks.queries, ROWS + 2))
+    assert_close(sharded.range_search(ranks.queries, 4), whole.range_search(ranks.queries, 4))
     assert_close(sharded.reconstruct([0, -1, ROWS - 1]), whole.reconstruct([0, -1, ROWS - 1]))
 
 
@@ -205,6 +271,8 @@ def a_dtensor_is_its_full_tensor(ranks):
 def every_scenario(device):
     for scenario in (
         searches_and_gradients_match,
+        filters_and_ranges_match,
+        fields_reach_other_ranks,
         hamming_distances_match,
         shards_must_agree_on_their_settings,
         a_rank_may_bring_nothing,

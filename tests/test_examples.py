@@ -17,6 +17,18 @@ def test_semantic_search():
     assert recalls["the same, refine=4"] > 0.97
 
 
+def test_recommender():
+    inside, afterwards = run("recommender", "--articles 400 --readers 50").values()
+    assert inside["filled"] > max(0.95, afterwards["filled"])
+    assert inside["recall"] > max(0.9, afterwards["recall"])
+
+
+def test_deduplicate():
+    result = run("deduplicate", "--passages 800 --threshold 0.8")
+    assert 5 < result["removed"] <= result["found"]
+    assert result["right"] > 0.9 * max(result["found"], result["true"])
+
+
 def test_train_retriever():
     results = run("train_retriever", "--pairs 400 --bytes 2 --epochs 3")
     assert results["exact"] > 0.6

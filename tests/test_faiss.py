@@ -159,3 +159,12 @@ def test_other_refusals():
     ]:
         with pytest.raises(TypeError if cause.startswith("got") else ValueError, match=cause):
             convert(given)
+
+
+def test_fields_stay_behind_with_a_warning():
+    index = PQIndex(DIM, 4, 4, fields={"shop": torch.int64}).fit(X)
+    index.add(X, fields={"shop": 3})
+    with pytest.warns(UserWarning, match="shop stay behind"):
+        back = torchpq.from_faiss(torchpq.to_faiss(index))
+    assert back.fields == {}
+    torch.testing.assert_close(back(QUERIES), index(QUERIES))

@@ -95,6 +95,9 @@ def test_one_module_in_several_places_stays_one(tmp_path):
     assert_equal_models(loaded, model, decoder_input_ids=TOKENS)
 
 
+FIELDS = {"shop": torch.int64, "gamma": torch.float32}
+
+
 class Scaled(PQIndex):
     def __init__(self):
         super().__init__(WIDTH, 4, 4)
@@ -106,7 +109,7 @@ class Retriever(transformers.BertPreTrainedModel):
         super().__init__(config)
         self.bert, self.quantizer = transformers.BertModel(config), ProductQuantizer(WIDTH, 4, 4)
         self.memory = IVFPQIndex(WIDTH, 4, 4, 4, metric="cosine", rotate=True, refine=2)
-        self.whole = FlatIndex(WIDTH, dtype=torch.bfloat16)
+        self.whole = FlatIndex(WIDTH, dtype=torch.bfloat16, fields=FIELDS)
         self.own, self.empty = Scaled(), HammingIndex(WIDTH, refine=1)
         self.post_init()
 
@@ -136,6 +139,20 @@ def test_modules_that_the_constructor_builds_come_back(device, tmp_path):
     assert not loaded.memory.codebook.requires_grad
     assert loaded.quantizer.codebook.requires_grad
     assert loaded.memory.add(torch.randn(1, WIDTH)).tolist() == [107]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fields_come_back_whole(dtype, device, tmp_path):
+    model, values = retriever(), {"shop": torch.arange(5) + 2**40, "gamma": torch.rand(5)}
+    model.swapped_in = FlatIndex(WIDTH, fields=FIELDS)
+    for index in (model.whole, model.swapped_in):
+        index.add(torch.randn(5, WIDTH), fields=values)
+    prepare(model).save_pretrained(tmp_path)
+    loaded = Retriever.from_pretrained(tmp_path, device_map=device, dtype=dtype)
+    for index in (loaded.whole, loaded.swapped_in):
+        assert index.fields == FIELDS
+        found = index.get_fields(range(5))
+        torch.testing.assert_close(found, values, rtol=0, atol=0, check_device=False)
 
 
 def test_an_index_of_format_version_1_comes_back(tmp_path):

@@ -103,22 +103,24 @@ def as_id_set(name: str, ids: Array, device: torch.device) -> Tensor:
     is_suspect = ids.dtype == torch.uint8 and ids.dim() > 0 and not torch.compiler.is_compiling()
     if is_suspect and ids.size(-1) > 256 and ids.numel() > 0 and int(ids.max()) <= 1:
         raise TypeError(
-            f"{name} looks like a mask, but uint8 values are taken for ids; make it bool, and pass "
-            "ids[mask.bool()]"
+            f"{name} looks like a mask, but uint8 values are taken for ids; pass "
+            + ("mask.bool(), indexed by id" if name == "allow" else "ids[mask.bool()]")
         )
     return as_ids(name, ids, device)
 
 
-def check_fits(purpose: str, size: int, device: torch.device) -> None:
-    """For work in several steps, which would otherwise fail only after the first few."""
+def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if size > memory:
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def check_fits(purpose: str, size: int, device: torch.device, remedy: str = "") -> None:
+    """For work in several steps, which would otherwise fail only after the first few."""
+    if size > (memory := total_memory(device)):
         raise torch.OutOfMemoryError(
             f"{device.type.upper()} out of memory. {purpose} needs {size / 2**30:,.0f} GiB, and "
-            f"there are {memory / 2**30:,.0f} in all"
+            f"there are {memory / 2**30:,.0f} in all{remedy}"
         )
 
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import operator
 
 import pytest
 import torch
@@ -164,50 +165,140 @@ def hashed(state, x):
     return reference.lsh_encode(x @ state["rotation"].double().T if "rotation" in state else x)
 
 
-def expected_search(index, queries, k=None, allow=None, exclude=None):
-    state, k = index.state_dict(), index.k if k is None else k
-    metric = getattr(index, "metric", "ip")
-    direction = "l2" if metric == "l2" else "ip"
-    exact = queries.double()
-    if isinstance(index, HammingIndex):
-        first = "l2"
-        scores = reference.hamming_distances(hashed(state, queries), state["codes"])
-    else:
-        first, scores = direction, pair_scores(exact, decoded_rows(state), metric)
+TESTS = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "in": lambda column, values: (column == values).any(-2),
+    "not in": lambda column, values: (column != values).all(-2),
+    "has_all": lambda column, bits: column & bits == bits,
+    "has_any": lambda column, bits: column & bits != 0,
+    "has_none": lambda column, bits: column & bits == 0,
+}
 
-    barred = torch.zeros_like(scores, dtype=torch.bool)
-    if "centroids" in state:
-        centroids = state["centroids"].double()
-        if "rotation" in state:
-            centroids = centroids @ state["rotation"].double()
-        probes = reference.knn(exact, centroids, index.nprobe, direction)[1]
-        barred |= (probes[..., None] != lists_in(state)).all(1)
+
+def passing(state, allow=None, where=None):
+    """Whether each row passes, `[N]` or `[queries, N]`."""
+    ids, where = state["ids"], dict(where or {})
+    passes = torch.ones_like(ids, dtype=torch.bool)
     if allow is not None:
-        barred |= ~torch.isin(state["ids"], allow)
+        allow = allow.nonzero().flatten() if allow.dtype == torch.bool else allow
+        passes = TESTS["in"](ids, allow[..., None])
+    for key, value in where.items():
+        field, test = key.split(" ", 1)
+        column = ids if field == "id" else state[f"field_{field}"]
+        value = torch.as_tensor(value, dtype=column.dtype, device=column.device)
+        passes = passes & TESTS[test](column, value[..., None])
+    return passes
+
+
+def probed(index, state, queries, nprobe, passes=None, least=0):
+    """Whether each query sees each row. Given `passes`, by the rule of csrc/kernels/filter.h."""
+    if "centroids" not in state:
+        return torch.ones(len(queries), len(state["ids"]), dtype=torch.bool, device=queries.device)
+    centroids = state["centroids"].double()
+    centroids = centroids @ state["rotation"].double() if "rotation" in state else centroids
+    metric, lists = "l2" if index.metric == "l2" else "ip", lists_in(state)
+    ranks = reference.knn(queries.double(), centroids, len(centroids), metric)[1].argsort()[
+        :, lists
+    ]
+    is_near = ranks < (nprobe or index.nprobe)
+    if passes is None:
+        return is_near
+    passes = passes.expand_as(ranks).long()
+    by_rank = ranks.new_zeros(len(queries), len(centroids)).scatter_add(1, ranks, passes)
+    passed_before = (by_rank.cumsum(1) - by_rank).gather(1, ranks)
+    return is_near | (passed_before < is_near.sum(1).clamp(min=least)[:, None])
+
+
+def first_scores(index, state, queries):
+    """Of every row by its codes, and the metric by which they rank."""
+    if isinstance(index, HammingIndex):
+        return reference.hamming_distances(hashed(state, queries), state["codes"]), "l2"
+    scores = pair_scores(queries.double(), decoded_rows(state), index.metric)
+    return scores, "l2" if index.metric == "l2" else "ip"
+
+
+def refined_scores(index, state, queries):
+    metric = getattr(index, "metric", "ip")
+    scores = pair_scores(queries.double(), refining_rows(state), metric)
+    return scores, "l2" if metric == "l2" else "ip"
+
+
+def expected_search(index, queries, k=None, allow=None, exclude=None, where=None, nprobe=None):
+    state, k = index.state_dict(), index.k if k is None else k
+    passes, candidates = passing(state, allow, where), k * (index.refine or 1)
+    least = candidates + (0 if exclude is None else (exclude >= 0).sum(-1))
+    widens = allow is not None or bool(where)
+    passes = passes & probed(index, state, queries, nprobe, passes if widens else None, least)
     if exclude is not None:
-        barred |= (exclude[..., None] == state["ids"]).any(-2)
-    scores, rows = reference.top_k(
-        scores.masked_fill(barred, math.nan), k * (index.refine or 1), first
-    )
+        passes &= TESTS["not in"](state["ids"], exclude[..., None])
+    scores, direction = first_scores(index, state, queries)
+    scores, rows = reference.top_k(scores.masked_fill(~passes, math.nan), candidates, direction)
 
     if index.refine:
         barred = (rows[..., None] != torch.arange(index.ntotal, device=rows.device)).all(1)
-        scores = pair_scores(exact, refining_rows(state), metric)
+        scores, direction = refined_scores(index, state, queries)
         scores, rows = reference.top_k(scores.masked_fill(barred, math.nan), k, direction)
     elif isinstance(index, HammingIndex):
         scores = scores.clamp_max(reference.INT32_MAX).int()
     return scores, torch.cat([state["ids"], state["ids"].new_tensor([-1])])[rows]
 
 
-def assert_searches_right(index, queries, k=None, allow=None, exclude=None):
-    scores, ids = index(queries, k, allow, exclude)
-    expected_scores, expected_ids = expected_search(index, queries, k, allow, exclude)
+def assert_searches_right(index, queries, k=None, *filters, **named):
+    scores, ids = index(queries, k, *filters, **named)
+    expected_scores, expected_ids = expected_search(index, queries, k, *filters, **named)
     if expected_scores.is_floating_point():
         expected_scores = expected_scores.float()
     torch.testing.assert_close(scores, expected_scores, rtol=1e-5, atol=2e-5)
     # Ids may differ only where two unequal scores are within rounding of each other.
     for query, slot in (ids != expected_ids).nonzero().tolist():
-        more = expected_search(index, queries, ids.size(1) + 1, allow, exclude)[0][query].double()
+        more = expected_search(index, queries, ids.size(1) + 1, *filters, **named)[0][
+            query
+        ].double()
         gaps = (more - more[slot]).abs()
         assert ((gaps > 0) & (gaps < 2e-5)).any(), (query, slot, ids, expected_ids)
     return scores, ids
+
+
+def final_scores(index, queries):
+    """Of every row, as a range search gives them, and the metric by which they rank."""
+    return (refined_scores if index.refine else first_scores)(index, index.state_dict(), queries)
+
+
+def thresholds_at(index, queries, ranks):
+    """For each query, the score of the row of that rank among all."""
+    scores, direction = final_scores(index, queries)
+    ranked = scores.sort(descending=direction != "l2").values
+    return ranked[torch.arange(len(queries)), ranks].float()
+
+
+def assert_ranges_right(
+    index, queries, threshold, allow=None, exclude=None, where=None, nprobe=None, limit=None
+):
+    """Each query's result must be the start of the true ranking, cut within rounding of there."""
+    found = index.range_search(queries, threshold, allow, exclude, where, nprobe, limit)
+    (offsets, scores, ids), state = found, index.state_dict()
+    passes = passing(state, allow, where) & probed(index, state, queries, nprobe)
+    if exclude is not None:
+        passes &= TESTS["not in"](state["ids"], exclude[..., None])
+    exact, direction = final_scores(index, queries)
+    is_hamming = isinstance(index, HammingIndex) and not index.refine
+    sign, slack = 1 if direction == "l2" else -1, 0 if is_hamming else 1e-4
+    bounds = sign * torch.as_tensor(threshold, dtype=torch.float32).expand(len(queries))
+    assert scores.dtype == (torch.int32 if is_hamming else torch.float32)
+    assert (len(offsets), offsets[0], offsets[-1]) == (len(queries) + 1, 0, len(ids))
+    for query, (first, last) in enumerate(offsets.unfold(0, 2, 1).tolist() if len(queries) else []):
+        own, bound = sign * scores[first:last].double(), bounds[query].item()
+        true = sign * exact[query, passes[query]]
+        by_id = dict(zip(state["ids"][passes[query]].tolist(), true.tolist(), strict=True))
+        least, most = (true.sort().values[:limit].le(bound + it).sum() for it in (-slack, slack))
+        assert least <= len(own) <= most
+        assert (own <= bound).all()
+        assert (own.diff() >= 0).all()
+        for wanted in (true.sort().values[: len(own)], map(by_id.pop, ids[first:last].tolist())):
+            assert own.tolist() == pytest.approx([*map(float, wanted)], abs=slack)
+    return found

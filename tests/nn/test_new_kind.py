@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nn.helpers import DIM, assert_same, vectors
+from torchpq.nn._indexes.filters import Scope
 from torchpq.nn._indexes.vector_index import VectorIndex
 from torchpq.nn._state import module as state_module
 from torchpq.nn._state.settings import Metric, Refine, RefineBits, Results, Size
@@ -34,12 +35,16 @@ class Rounded(VectorIndex):
         return columns["codes"] * columns["scales"].unsqueeze(-1)
 
     def _scan(
-        self, queries: Tensor, k: int, mask: Tensor | None, refine: int
+        self, queries: Tensor, k: int, scope: Scope | None, refine: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         points = self._decode(self._storage.columns())
-        return torch.ops.torchpq._search_points(
-            queries, points, *self._op_arguments(None, k, mask, refine)
-        )
+        lists, options = self._op_arguments(None, scope, refine)
+        return torch.ops.torchpq._search_points(queries, points, *lists, k, *options)
+
+    def _count(self, queries: Tensor, thresholds: Tensor, scope: Scope) -> Tensor:
+        points = self._decode(self._storage.columns())
+        lists, options = self._op_arguments(None, scope, 0)
+        return torch.ops.torchpq._count_points(queries, points, *lists, thresholds, *options)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -56,6 +61,7 @@ def test_a_kind_with_a_column_of_its_own(refine, device, monkeypatch):
         twin.add(x[100:])
         assert twin.remove(torch.arange(50)) == 50
         assert twin(x[50:], 1)[1].flatten().tolist() == list(range(50, 200))
+        assert twin.range_search(x[0], 1e9)[0].tolist() == [0, 150]
         torch.testing.assert_close(
             twin.reconstruct(torch.arange(50, 200)), x[50:], atol=0.02, rtol=0
         )

@@ -133,11 +133,11 @@ def test_filters_and_gradients_inside_a_model(kind, how, device):
         )
 
 
-def test_a_trace_refuses_more_exclusions_than_it_can_honour():
+def test_a_trace_honours_more_exclusions_than_it_was_made_with():
     model, allow = Retriever(filled("flat")), torch.arange(900)
     trace = torch.jit.trace(model, (vectors(2, 2), allow, allow[:3]))
-    with pytest.raises(torch.jit.Error, match="4 columns but was traced with 3"):
-        trace(vectors(2, 2), allow, allow[:4])
+    arguments = vectors(2, 2), allow, allow[:800]
+    torch.testing.assert_close(trace(*arguments), model(*arguments))
 
 
 @every_module

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,13 @@ def _of_the_shard(name: str) -> property:
     return property(
         lambda self: getattr(self.index, name), lambda self, value: setattr(self.index, name, value)
     )
+
+
+def _whole(values: Any) -> Any:
+    """Gathering a DTensor is collective, so it cannot be left to a step that a rank may skip."""
+    if not isinstance(values, Mapping):
+        return values
+    return {key: as_array(key, x) if is_distributed(x) else x for key, x in values.items()}
 
 
 class ShardedIndex(nn.Module):
@@ -108,13 +115,19 @@ class ShardedIndex(nn.Module):
         shard.set_fit(**self._exchange(learn)[0])
         return self
 
-    def add(self, x: Array, ids: Array | None = None, replace: bool = False) -> Tensor:
+    def add(
+        self,
+        x: Array,
+        ids: Array | None = None,
+        replace: bool = False,
+        fields: dict[str, Array] | None = None,
+    ) -> Tensor:
         """Stores ``x`` on this rank and returns its ids, which are distinct over all ranks.
 
         Automatic ids are handed out in rank order. ``replace`` also reaches other ranks' vectors.
         """
         index, shard, rank = self.index, Shard(self.index), dist.get_rank(self.group)
-        x = as_array("x", x) if is_distributed(x) else x
+        x, fields = as_array("x", x) if is_distributed(x) else x, _whole(fields)
 
         def announce() -> Message:
             count = math.prod(as_array("x", x).shape[:-1])
@@ -131,7 +144,8 @@ class ShardedIndex(nn.Module):
         def store() -> Message:
             # Every rank's ids are held against this shard, which gives up those that they replace.
             shard.give_up(given, replace)
-            stored.append(index.add(x, first + torch.arange(counts[rank]) if ids is None else ids))
+            own = first + torch.arange(counts[rank]) if ids is None else ids
+            stored.append(index.add(x, own, fields=fields))
             return {}
 
         with shard.editing():
@@ -155,20 +169,57 @@ class ShardedIndex(nn.Module):
 
     def reconstruct(self, ids: Array, refined: bool = False) -> Tensor:
         """The vectors of ``ids``, from whichever rank holds them, with no gradient."""
-        index = self.index
 
-        def ask() -> Message:
-            return {"ids": as_ids("ids", ids, self._device), "refined": torch.tensor(bool(refined))}
+        def read(own: Tensor, call: Message) -> Message:
+            return {"vectors": self.index.reconstruct(own, bool(call["refined"]))}
 
+        found = self._looked_up(ids, read, lambda: {"refined": torch.tensor(bool(refined))})
+        return found["vectors"]
+
+    def get_fields(self, ids: Array) -> dict[str, Tensor]:
+        """The fields of ``ids``, from whichever rank holds them."""
+        return self._looked_up(ids, lambda own, _: self.index.get_fields(own), dict)
+
+    def set_fields(self, ids: Array, fields: dict[str, Array]) -> None:
+        """Sets fields wherever ``ids`` lie. Over all ranks, an id may be named once."""
+        shard, fields = Shard(self.index), _whole(fields)
+
+        def values() -> Message:
+            return shard.field_entries(fields, list(as_array("ids", ids).shape))
+
+        def write(own: Tensor, call: Message) -> Message:
+            self.index.set_fields(own.flatten(), call)
+            named.append(own[own >= 0])
+            once, counts = torch.cat(named).unique(return_counts=True)
+            if (counts > 1).any():
+                raise ValueError(
+                    f"ids must be distinct, but two ranks set {int(once[counts > 1][0])}"
+                )
+            return {}
+
+        named: list[Tensor] = []
+        with shard.editing():
+            self._looked_up(ids, write, values)
+
+    def _looked_up(
+        self, ids: Array, visit: Callable[[Tensor, Message], Message], more: Callable[[], Message]
+    ) -> Message:
+        """What the rank that holds each id says of it. An id that none holds raises on all.
+
+        Each rank's ``visit`` gets each rank's ids, with -1 for those it lacks, and its ``more``.
+        """
+
+        # "id" is the one name that no field has.
         def reply(call: Message) -> Message:
-            held = index.contains(call["ids"])
-            vectors = index.reconstruct(call["ids"].masked_fill(~held, -1), bool(call["refined"]))
-            return {"held": held, "vectors": vectors}
+            held = self.index.contains(asked := call.pop("id"))
+            return {"id": held} | visit(asked.masked_fill(~held, -1), call)
 
-        calls = self._exchange(ask)
+        ids = as_array("ids", ids) if is_distributed(ids) else ids
+        calls = self._exchange(lambda: {"id": as_ids("ids", ids, self._device)} | more())
+        own = calls[dist.get_rank(self.group)]["id"]
         replies = self._exchange(lambda: [reply(call) for call in calls])
-        asked = calls[dist.get_rank(self.group)]["ids"]
-        absent = asked[~torch.stack([r["held"] for r in replies]).any(0) & (asked != -1)]
+        holdings = [reply.pop("id") for reply in replies]
+        absent = own[~torch.stack(holdings).any(0) & (own != -1)]
 
         def check() -> Message:
             if absent.numel() > 0:
@@ -176,8 +227,10 @@ class ShardedIndex(nn.Module):
             return {}
 
         self._exchange(check)
-        vectors = torch.stack([r["vectors"] for r in replies])
-        return vectors.sum(0, dtype=vectors.dtype)
+        for held, theirs in zip(holdings[1:], replies[1:], strict=True):
+            for name, values in theirs.items():
+                replies[0][name][held] = values[held]
+        return replies[0]
 
     def forward(
         self,
@@ -185,23 +238,44 @@ class ShardedIndex(nn.Module):
         k: int | None = None,
         allow: Tensor | None = None,
         exclude: Tensor | None = None,
+        where: dict[str, Array] | None = None,
+        nprobe: int | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """What one index of all the vectors gives for this rank's queries, up to ties."""
+        """What one index of all the vectors gives for this rank's queries, up to ties.
+
+        Under ``allow`` or ``where``, each shard decides for itself how many lists to probe.
+        """
         shard, count = Shard(self.index), self.index.k if k is None else k
-        for_gradient = shard.is_tracked(queries)
 
         def ask() -> Message:
-            given = {"queries": queries, "allow": allow, "exclude": exclude}
-            tensors = {name: as_tensor(name, x) for name, x in given.items() if x is not None}
-            return tensors | {"options": torch.tensor([checked_int("k", count, 0), for_gradient])}
-
-        def answer(call: Message) -> Message:
-            wanted, is_tracked = call.pop("options").tolist()
-            return shard.answer(wanted, is_tracked, **call)
+            wanted = checked_int("k", count, 0)
+            return shard.question(queries, where, nprobe, allow=allow, exclude=exclude, k=wanted)
 
         calls = self._exchange(ask)
-        answers = self._exchange(lambda: [answer(call) for call in calls])
+        answers = self._exchange(lambda: [shard.answer(call) for call in calls])
         return shard.merge(answers, as_tensor("queries", queries).to(shard.device), count)
+
+    def range_search(
+        self,
+        queries: Tensor,
+        threshold: Tensor | float,
+        allow: Tensor | None = None,
+        exclude: Tensor | None = None,
+        where: dict[str, Array] | None = None,
+        nprobe: int | None = None,
+        limit: int | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """What one index of all the vectors gives for this rank's queries, up to ties."""
+        shard = Shard(self.index)
+
+        def ask() -> Message:
+            most = None if limit is None else checked_int("limit", limit, 0)
+            bounds = {"threshold": as_tensor("threshold", threshold), "limit": most}
+            return shard.question(queries, where, nprobe, allow=allow, exclude=exclude, **bounds)
+
+        calls = self._exchange(ask)
+        answers = self._exchange(lambda: [shard.answer_range(call) for call in calls])
+        return shard.merge_ranges(answers, as_tensor("queries", queries).to(shard.device), limit)
 
     def _check_settings(self) -> None:
         settings = gathered(lambda: Shard(self.index).settings, self.group)

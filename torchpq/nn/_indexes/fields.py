@@ -16,8 +16,8 @@ def column_name(field: str) -> str:
 
 
 def listed(fields: dict[str, Tensor]) -> str:
-    if len(fields) == 0:
-        return "this index has no fields; declare them with the constructor's fields="
+    if len(fields) == int("id" in fields):
+        return "this index has no fields but id; declare others with the constructor's fields="
     return "this index's fields are " + ", ".join(list(fields.keys()))
 
 

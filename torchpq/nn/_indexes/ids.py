@@ -13,28 +13,6 @@ def is_among(values: Tensor, members: Tensor) -> Tensor:
     return (members.gather(-1, places) == values) & (places < members.size(-1) - 1)
 
 
-def _slots(ids: Tensor) -> Tensor:
-    """A multiplicative hash of 20 bits. Half the values are negative, and index from the end."""
-    return (ids * 5700357409661599243).bitwise_right_shift_(44)
-
-
-def holds(held: Tensor, ids: Tensor, largest: int, count: int) -> Tensor:
-    """For each of ``held``, ``count`` ids up to ``largest``, whether it is among 1-D ``ids``."""
-    # Tables are several times faster than a search, but have sizes that a compiler dislikes.
-    is_eager = not torch.compiler.is_compiling()
-    if is_eager and largest < 8 * count:
-        table = torch.zeros(largest + 3, dtype=torch.bool, device=ids.device)
-        table.index_fill_(0, ids.clamp_max(largest + 1).masked_fill(ids < 0, largest + 1), 1)
-        return table.take(held)
-    if is_eager and ids.is_cpu:  # on a GPU, nonzero would wait
-        table = torch.zeros(1 << 20, dtype=torch.bool, device=ids.device)
-        is_held = table.index_fill_(0, _slots(ids), 1).take(_slots(held))
-        rows = is_held.nonzero().flatten()
-        likely = held.take(rows)
-        return is_held.index_copy_(0, rows, is_among(likely, ids) & (likely >= 0))
-    return is_among(held, ids) & (held >= 0)
-
-
 def range_of_new(ids: Tensor) -> tuple[int, int]:
     """The least and largest of some 1-D ``ids``, which must be distinct and at least 0."""
     if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript must see this test alone)

@@ -1,6 +1,5 @@
 """What every index does with ids and filters, and the calls that search and change it."""
 
-import operator
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,7 +10,8 @@ from torch import Tensor
 from torchpq._arguments import Array, as_array, as_id_set, as_ids, as_tensor, checked_int, dtype_of
 from torchpq._inputs import chunk_at, chunk_starts, rows_to_encode
 from torchpq.nn._indexes.fields import checked_fields, column_name
-from torchpq.nn._indexes.ids import holds, range_of_new
+from torchpq.nn._indexes.filters import Scope, scope_of
+from torchpq.nn._indexes.ids import range_of_new
 from torchpq.nn._indexes.members import attach
 from torchpq.nn._indexes.storage.columns import is_capturing
 from torchpq.nn._indexes.storage.lists import Storage
@@ -52,10 +52,8 @@ class Index(Module):
         """The int32 lists of a chunk ``x [N, ...]``, and its entries of each column but the ids."""
         raise NotImplementedError
 
-    def _search(
-        self, queries: Tensor, k: int, mask: Tensor | None, barred: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Scores and ids among the rows of ``mask``, without each query's ``barred`` ids."""
+    def _search(self, queries: Tensor, k: int, scope: Scope | None) -> tuple[Tensor, Tensor]:
+        """Scores and ids."""
         raise NotImplementedError
 
     # Searching.
@@ -66,22 +64,32 @@ class Index(Module):
         k: int | None = None,
         allow: Tensor | None = None,
         exclude: Tensor | None = None,
+        where: dict[str, Array] | None = None,
+        nprobe: int | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Scores and ids ``[..., k]`` of the best vectors for ``queries [..., dim]``, best first.
 
-        ``allow`` is 1-D and names the only ids that may be returned. ``exclude [..., E]`` names ids
-        barred for each query, padded with -1. Slots left over hold id -1 and the worst score.
+        With ``allow`` or ``where`` it probes further lists as needed, and fills all ``k`` slots if
+        so many vectors pass. Slots left over hold id -1 and the worst score.
+
+        Args:
+            allow: The only ids that may be returned: 1-D for all queries, ``[..., A]`` padded with
+                -1 for each, or a 1-D bool mask indexed by id.
+            exclude: Ids that may not be returned: 1-D, or ``[..., E]`` padded with -1.
+            where: Conditions on fields, such as ``{"price <=": 20.0, "shop ==": shops}``, each with
+                one value for all queries or one for each.
+            nprobe: The number of lists to probe, for this call alone.
         """
         # Before a GPU's first launch every call counts, so the usual arguments lead to few.
         if not torch.jit.is_scripting():
             if type(queries) is not Tensor:
-                given, queries = queries, as_tensor("queries", queries)
-                queries = queries if isinstance(given, Tensor) else queries.to(self._device())
+                queries = self._own_tensor(queries)
             if not (k is None or isinstance(k, (int, torch.SymInt)) or torch.jit.is_tracing()):
                 k = checked_int("k", k, 0)
-        mask = None if allow is None else self._allowed_rows(allow)
-        barred = None if exclude is None else self._barred_ids(exclude, queries)
-        found = self._search(queries, self.k if k is None else k, mask, barred)
+        scope: Scope | None = None
+        if not (allow is None and exclude is None and where is None and nprobe is None):
+            scope = self._scope(queries, allow, exclude, where, nprobe)
+        found = self._search(queries, self.k if k is None else k, scope)
         # All that can wait comes after the last launch, where a GPU's own work hides it.
         if not torch.jit.is_scripting():
             if torch.jit.is_tracing() or torch.compiler.is_exporting():
@@ -90,37 +98,47 @@ class Index(Module):
                 self._storage.note_recording(True)
         return found
 
-    def _allowed_rows(self, allow: Tensor) -> Tensor:
-        ids = as_id_set("allow", allow, self._device())
-        if ids.dim() != 1:
-            raise ValueError(
-                f"allow must be 1-D, the same ids for every query, got shape {list(ids.shape)}; "
-                "exclude takes ids for each query"
-            )
-        return self._holds(ids)
+    def _own_tensor(self, queries: Any) -> Tensor:
+        """What is no tensor has no device to be wrong."""
+        tensor = as_tensor("queries", queries)
+        return tensor if isinstance(queries, Tensor) else tensor.to(self._device())
 
-    def _barred_ids(self, exclude: Tensor, queries: Tensor) -> Tensor:
-        ids = as_id_set("exclude", exclude, self._device())
-        fits = 1 <= ids.dim() <= queries.dim()
-        if not torch.jit.is_scripting() and fits and torch.jit.is_tracing():
-            return _no_wider_than_traced(ids, operator.index(ids.size(-1)))
-        if fits:
-            for back in range(2, ids.dim() + 1):
-                fits = fits and (ids.size(-back) == queries.size(-back) or ids.size(-back) == 1)
-        if not fits:
-            raise ValueError(
-                f"exclude must have shape [..., E] with the leading dimensions of queries "
-                f"{list(queries.shape)}, got {list(ids.shape)}"
-            )
-        return ids
+    def _scope(
+        self,
+        queries: Tensor,
+        allow: Tensor | None,
+        exclude: Tensor | None,
+        where: dict[str, Array] | None,
+        nprobe: int | None,
+    ) -> Scope:
+        if self._has_lists and nprobe is not None and not torch.jit.is_tracing():
+            if not torch.jit.is_scripting():
+                nprobe = (
+                    nprobe if torch.compiler.is_compiling() else checked_int("nprobe", nprobe, 1)
+                )
+            if nprobe < 1:
+                raise ValueError(f"nprobe must be at least 1, got {nprobe}")
+        storage = self._storage
+        fields = {"id": storage.ids.rows} if where is None else self._fields(True)
+        id_bound = 0
+        id_map: Tensor | None = None
+        # A compiler would take these for constants, and recompile after every change.
+        if allow is not None and not torch.compiler.is_compiling():
+            if storage.largest_id < 8 * self.ntotal:
+                id_bound = storage.largest_id + 1
+            if not torch.jit.is_scripting():
+                # A search never builds the map, and a recording could not keep it.
+                is_recording = torch.jit.is_tracing() or is_capturing(queries)
+                id_map = storage.id_map if not is_recording and storage.has_map() else None
+        return scope_of(queries, allow, exclude, where, nprobe, fields, id_bound, id_map)
 
     # Fields.
 
-    def _fields(self) -> dict[str, Tensor]:
-        """The columns of the declared fields."""
+    def _fields(self, with_id: bool = False) -> dict[str, Tensor]:
+        """The column of each field."""
         columns, fields = self._storage.columns(), torch.jit.annotate(dict[str, Tensor], {})
         for name, column in self._column_of.items():
-            if name != "id":
+            if with_id or name != "id":
                 fields[name] = columns[column]
         return fields
 
@@ -135,8 +153,11 @@ class Index(Module):
     def get_fields(self, ids: Array) -> dict[str, Tensor]:
         """Each declared field's values, in the shape of ``ids``. Id -1 has zeros, and an absent
         one raises."""
-        rows = self._present_rows(ids)
-        return {name: x.take(rows).masked_fill(rows < 0, 0) for name, x in self._fields().items()}
+        rows, is_padded = self._rows_and_padding(ids)
+        found = {name: x.take(rows) for name, x in self._fields().items()}
+        if is_padded:
+            found = {name: x.masked_fill(rows < 0, 0) for name, x in found.items()}
+        return found
 
     @torch.jit.export
     def set_fields(self, ids: Array, fields: dict[str, Array]) -> None:
@@ -168,9 +189,6 @@ class Index(Module):
 
     def _device(self) -> torch.device:
         return self._storage.ends.device
-
-    def _holds(self, ids: Tensor) -> Tensor:
-        return holds(self._storage.ids.rows, ids, self._storage.largest_id, self.ntotal)
 
     def _rows_of(self, ids: Tensor) -> Tensor:
         """The row of each id, or -1."""
@@ -408,14 +426,3 @@ class Index(Module):
         else:
             self._storage.adopt(rows)
         self.ntotal = self._storage.count()
-
-
-@torch.jit.script_if_tracing
-def _no_wider_than_traced(exclude: Tensor, width: int) -> Tensor:
-    """A trace fixes how many spare results are searched for, and so would silently run short."""
-    if exclude.size(-1) > width:
-        raise ValueError(
-            f"exclude has {exclude.size(-1)} columns but was traced with {width}; trace with the "
-            "most that you need, or script the module"
-        )
-    return exclude

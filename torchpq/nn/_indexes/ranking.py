@@ -1,36 +1,32 @@
-"""What happens to search results after the kernel: exclusion and ordering."""
+"""Orders search results that come from several ops."""
 
 import torch
 from torch import Tensor
 
-from torchpq.nn._indexes.ids import is_among
-
-
-def _taken(
-    scores: Tensor, rows: Tensor, order: Tensor, is_dropped: Tensor, metric: str
-) -> tuple[Tensor, Tensor]:
-    """The slots that ``order`` names, with dropped ones made empty."""
-    if scores.is_floating_point():
-        scores = scores.masked_fill(is_dropped, float("inf" if metric == "l2" else "-inf"))
-    else:
-        scores = scores.masked_fill(is_dropped, 2147483647)
-    return scores.gather(-1, order), rows.masked_fill(is_dropped, -1).gather(-1, order)
-
-
-def without(
-    scores: Tensor, rows: Tensor, ids: Tensor, exclude: Tensor, k: int, metric: str
-) -> tuple[Tensor, Tensor]:
-    """The first ``k`` results whose ``ids`` are not among their query's ``exclude``."""
-    is_barred = is_among(ids, exclude.expand(list(ids.shape[:-1]) + [-1]))  # noqa: RUF005
-    order = is_barred.to(torch.uint8).argsort(dim=-1, stable=True)[..., :k]
-    return _taken(scores, rows, order, is_barred, metric)
+from torchpq.nn._indexes.storage.spans import packed_starts, span_rows
 
 
 def best_first(scores: Tensor, rows: Tensor, k: int, metric: str) -> tuple[Tensor, Tensor, Tensor]:
     """The best ``k`` slots by the search ops' rules, and where each was. Ties keep their order."""
     is_empty, keys = (rows < 0) | scores.isnan(), scores
+    worst: float = torch.iinfo(torch.int32).max
     if scores.is_floating_point():  # NaN sorts last, behind even a real row that scores infinity
-        keys = (scores if metric == "l2" else -scores).masked_fill(is_empty, float("nan"))
+        keys = (scores if metric == "l2" else -scores).masked_fill(is_empty, torch.nan)
+        worst = torch.inf if metric == "l2" else -torch.inf
     order = keys.argsort(dim=-1, stable=True)[..., :k]
-    scores, rows = _taken(scores, rows, order, is_empty, metric)
-    return scores, rows, order
+    scores, rows = scores.masked_fill(is_empty, worst), rows.masked_fill(is_empty, -1)
+    return scores.gather(-1, order), rows.gather(-1, order), order
+
+
+def merged_ranges(offsets: list[Tensor], keys: Tensor, limit: int | None) -> tuple[Tensor, Tensor]:
+    """Joins range searches of the same queries, whose results follow each other in ``keys``.
+
+    Returns the joint offsets, and the results to take: each query's ``limit`` lowest, ascending.
+    """
+    sizes = torch.stack(offsets).diff()
+    owners = torch.cat([torch.repeat_interleave(own) for own in sizes])
+    order = keys.argsort(stable=True)
+    order, sizes = order[owners[order].argsort(stable=True)], sizes.sum(0)
+    kept = sizes if limit is None else sizes.clamp_max(limit)
+    order = order[span_rows(packed_starts(sizes), kept, int(kept.sum()))]
+    return torch.nn.functional.pad(kept.cumsum(0), (1, 0)), order

@@ -25,18 +25,23 @@ from torchpq._kmeans import seeded
 from torchpq.nn import _fitting
 from torchpq.nn._centroids import learn_centroids
 from torchpq.nn._geometry import is_tracked, rotated, unit, unrotated
+from torchpq.nn._indexes.filters import Scope
 from torchpq.nn._indexes.gradients import through_refinement
-from torchpq.nn._indexes.index import Index
 from torchpq.nn._indexes.members import Member
-from torchpq.nn._indexes.ranking import without
+from torchpq.nn._indexes.ranges import RangeSearch
 from torchpq.nn._indexes.refinement import center_near, decoded_vectors, encoded_vectors
 from torchpq.nn._state.format import StateError, StateReader
 
 Self = TypeVar("Self", bound="VectorIndex")
 Maybe = Tensor | None
-OpArguments = tuple[
-    Tensor, Maybe, Maybe, Maybe, int, int, int, str, Maybe, Maybe, int, Maybe, Maybe, Maybe
+# The arguments of a search op that follow its rows, before and after k or thresholds.
+# fmt: off
+OpLists = tuple[Tensor, Maybe, Maybe, Maybe, int, int]
+OpOptions = tuple[
+    str, Maybe, Maybe, int, Maybe, Maybe, Maybe,
+    list[Tensor] | None, list[Tensor] | None, list[int] | None, Maybe, bool, bool,
 ]
+# fmt: on
 
 
 def _nearest(x: Tensor, centroids: Tensor) -> Tensor:
@@ -48,8 +53,8 @@ def _residuals(x: Tensor, centroids: Tensor, lists: Tensor) -> Tensor:
     return torch.sub(x, nearest, out=nearest)
 
 
-class VectorIndex(Index):
-    __constants__ = [*Index.__constants__, "_refines"]  # noqa: RUF012
+class VectorIndex(RangeSearch):
+    __constants__ = [*RangeSearch.__constants__, "_refines"]  # noqa: RUF012
     dim: int
     refine: int
     refine_bits: int  # with refine
@@ -65,7 +70,7 @@ class VectorIndex(Index):
         self._width = settings.get("rotate_to") or self.dim  # of placed vectors
         self._codewords = 1  # the fewest rows that the kind of code can learn from
         self._stores_residuals = True  # or else lists only sort the vectors
-        self._op_checks_queries = True  # as _scan hands them over untouched
+        self._op_places_queries = True  # and checks them, as _scan hands them over untouched
         self.refine = settings.get("refine", 0)
         self._refines = self.refine > 0
         if self._has_lists:
@@ -95,9 +100,13 @@ class VectorIndex(Index):
         raise NotImplementedError
 
     def _scan(
-        self, queries: Tensor, k: int, mask: Tensor | None, refine: int
+        self, queries: Tensor, k: int, scope: Scope | None, refine: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Scores, rows and ids, from an op that ends in ``_op_arguments``."""
+        """Scores, rows and ids, from an op that takes ``_op_arguments``."""
+        raise NotImplementedError
+
+    def _count(self, queries: Tensor, thresholds: Tensor, scope: Scope) -> Tensor:
+        """From the op that counts what that one searches."""
         raise NotImplementedError
 
     def _through_codes(self, scores: Tensor, rows: Tensor, queries: Tensor) -> Tensor:
@@ -261,40 +270,44 @@ class VectorIndex(Index):
         return values, self._storage.vector_scales.rows, self.vector_center
 
     def _op_arguments(
-        self, center: Tensor | None, k: int, mask: Tensor | None, refine: int
-    ) -> OpArguments:
-        """All that follows a search op's rows. ``center`` is the one centroid of a flat index."""
+        self, center: Tensor | None, scope: Scope | None, refine: int
+    ) -> tuple[OpLists, OpOptions]:
+        """``center`` is the one centroid of a flat index."""
         storage = self._storage
+        ids = storage.ids.rows
         if self._has_lists:
-            lists = self.centroids, storage.starts, storage.ends, self.nprobe, 0
+            asked = None if scope is None else scope.nprobe
+            nprobe = self.nprobe if asked is None else asked
+            lists: OpLists = ids, self.centroids, storage.starts, storage.ends, nprobe, 0
         else:
-            lists = center, None, None, 0, storage.count()
-        second = self._refinement() if self._refines else (None, None, None)
-        return (storage.ids.rows, *lists, k, self._metric, mask, self.rotation, refine, *second)
+            lists = ids, center, None, None, 0, storage.count()
+        rotation = self.rotation if self._op_places_queries else None
+        second: tuple[Maybe, Maybe, Maybe] = (
+            self._refinement() if self._refines else (None, None, None)
+        )
+        if scope is None:
+            no_filter = None, None, None, None, False, False
+            return lists, (self._metric, None, rotation, refine, *second, *no_filter)
+        # In a script, torch's stable ABI takes the tensors out of a list that an op is given.
+        conditions = scope.columns.copy(), scope.values.copy(), scope.tests, scope.exclude
+        ways = scope.widens, scope.refines_all
+        return lists, (self._metric, scope.mask, rotation, refine, *second, *conditions, *ways)
 
-    def _search(
-        self, queries: Tensor, k: int, mask: Tensor | None, barred: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def _search(self, queries: Tensor, k: int, scope: Scope | None) -> tuple[Tensor, Tensor]:
         if not torch.jit.is_scripting():
             is_ready = (self._fitted or not self._needs_fit) and not self._was_sharded
-            is_plain = self._op_checks_queries and barred is None and queries.dtype == torch.float32
+            is_plain = self._op_places_queries and queries.dtype == torch.float32
             is_plain = is_ready and is_plain and not torch.compiler.is_compiling()
             if is_plain and type(k) is int and 0 <= k <= 4096:
-                return self._plain_search(queries, k, mask)
+                return self._plain_search(queries, k, scope)
         queries = self._checked_queries(queries, k)
-        if barred is None:
-            scores, rows, ids = self._scan(queries, k, mask, self.refine)
-        else:
-            scores, rows = self._candidates(queries, k, mask, barred)
-            if self._refines:
-                scores, rows = self._refined(queries, rows, k)
-            ids = self._storage.ids_of(rows)
+        scores, rows, ids = self._scan(queries, k, scope, self.refine)
         return self._differentiable(scores, rows, queries), ids
 
-    def _plain_search(self, queries: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _plain_search(self, queries: Tensor, k: int, scope: Scope | None) -> tuple[Tensor, Tensor]:
         """The queries go straight to the op, and are looked at only if it refuses them."""
         try:
-            scores, rows, ids = self._scan(queries, k, mask, self.refine)
+            scores, rows, ids = self._scan(queries, k, scope, self.refine)
         except RuntimeError as error:
             refusal = error
         else:
@@ -303,21 +316,12 @@ class VectorIndex(Index):
         self._check_queries(queries)
         raise refusal
 
-    def _candidates(
-        self, queries: Tensor, k: int, mask: Tensor | None, barred: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """The scores and rows that are best by their codes: ``k``, or as many as are refined."""
-        wanted = k * max(1, self.refine)
-        if not torch.jit.is_tracing() and wanted > 4096:
-            wanted = max(k, min(wanted, self._storage.count()))
-            self._check_k(wanted, queries, 60)  # they are sorted again
-        if barred is None:
-            return self._scan(queries, wanted, mask, 0)[:2]
-        scores, rows, ids = self._scan(queries, wanted + barred.size(-1), mask, 0)
-        return without(scores, rows, ids, barred, wanted, self._metric)
+    def _ascends(self) -> bool:
+        return self._metric == "l2"
 
-    def _refined(self, queries: Tensor, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        return torch.ops.torchpq._refine(queries, rows, *self._refinement(), k, self._metric)
+    def _is_tracked(self, queries: Tensor) -> bool:
+        """Whether the scores of a search may be differentiated."""
+        return is_tracked([queries] if self._refines else self._sources(queries))
 
     def _differentiable(self, scores: Tensor, rows: Tensor, queries: Tensor) -> Tensor:
         if not (is_tracked(self._sources(queries)) or torch.jit.is_tracing()):

@@ -10,6 +10,7 @@ from torchpq._inputs import chunks, finite_floats
 from torchpq._kmeans import seeded
 from torchpq.nn._fitting import random_rotation, training_rows
 from torchpq.nn._geometry import rotated
+from torchpq.nn._indexes.filters import Scope
 from torchpq.nn._indexes.members import Member
 from torchpq.nn._indexes.refinement import center_near
 from torchpq.nn._indexes.vector_index import VectorIndex
@@ -50,7 +51,7 @@ class HammingIndex(VectorIndex):
         hash_bits = dim if hash_bits is None else hash_bits
         super().__init__(locals(), needs_fit=False)
         self.register_buffer("center", torch.zeros(self.dim, dtype=torch.float32))
-        self.rotation, self._op_checks_queries = self._rotation_for(0), False
+        self.rotation, self._op_places_queries = self._rotation_for(0), False
         self._code_bytes = (self.hash_bits + 7) // 8
         self._storage.declare("codes", torch.uint8, self._code_bytes)
 
@@ -105,18 +106,19 @@ class HammingIndex(VectorIndex):
         return {"codes": x if x.dtype == torch.uint8 else torch.ops.torchpq.lsh_encode(x.detach())}
 
     def _scan(
-        self, queries: Tensor, k: int, mask: Tensor | None, refine: int
+        self, queries: Tensor, k: int, scope: Scope | None, refine: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        storage, hashed = self._storage, self._encode(self._placed(queries))["codes"]
-        if self._refines:  # noqa: SIM102  (TorchScript must see this test alone)
-            if refine > 0:
-                rows = storage.codes.rows, storage.ids.rows, None, None, None, 0, storage.count()
-                return torch.ops.torchpq._search_bits(
-                    queries, hashed, *rows, k, "ip", mask, None, refine, *self._refinement()
-                )
-        codes, mask = storage.flat(storage.codes.rows, mask)
-        scores, found = torch.ops.torchpq.hamming_topk(hashed, codes, k, True, mask)
-        return scores, found, storage.ids_of(found)
+        codes = self._encode(self._placed(queries))["codes"], self._storage.codes.rows
+        lists, options = self._op_arguments(None, scope, refine)
+        return torch.ops.torchpq._search_bits(queries, *codes, *lists, k, *options)
+
+    def _count(self, queries: Tensor, thresholds: Tensor, scope: Scope) -> Tensor:
+        codes = self._encode(self._placed(queries))["codes"], self._storage.codes.rows
+        lists, options = self._op_arguments(None, scope, 0)
+        return torch.ops.torchpq._count_bits(queries, *codes, *lists, thresholds, *options)
+
+    def _ascends(self) -> bool:
+        return not self._refines
 
     def _vectors_at(self, rows: Tensor) -> Tensor:
         return self._storage.codes.rows[rows]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchpq.nn._indexes.filters import Scope
 from torchpq.nn._indexes.gradients import through_points
 from torchpq.nn._indexes.vector_index import VectorIndex
 from torchpq.nn._state.module import public
@@ -27,11 +28,17 @@ class Points(VectorIndex):
         return columns["points"].float()
 
     def _scan(
-        self, queries: Tensor, k: int, mask: Tensor | None, refine: int
+        self, queries: Tensor, k: int, scope: Scope | None, refine: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        return torch.ops.torchpq._search_points(
-            queries, self._storage.points.rows, *self._op_arguments(None, k, mask, refine)
+        points, (lists, options) = (
+            self._storage.points.rows,
+            self._op_arguments(None, scope, refine),
         )
+        return torch.ops.torchpq._search_points(queries, points, *lists, k, *options)
+
+    def _count(self, queries: Tensor, thresholds: Tensor, scope: Scope) -> Tensor:
+        points, (lists, options) = self._storage.points.rows, self._op_arguments(None, scope, 0)
+        return torch.ops.torchpq._count_points(queries, points, *lists, thresholds, *options)
 
     def _through_codes(self, scores: Tensor, rows: Tensor, queries: Tensor) -> Tensor:
         return through_points(scores, rows, queries, self._storage.points.rows, self._metric)

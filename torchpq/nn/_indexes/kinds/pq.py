@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchpq.nn._fitting import codebook_shape, identity, learn_codebook
 from torchpq.nn._geometry import decoded, is_tracked, left_out
+from torchpq.nn._indexes.filters import Scope
 from torchpq.nn._indexes.gradients import through_codes
 from torchpq.nn._indexes.members import Member
 from torchpq.nn._indexes.vector_index import VectorIndex
@@ -64,16 +65,25 @@ class ProductCodes(VectorIndex):
         return torch.ops.torchpq.pq_decode(columns["codes"], self.codebook)
 
     def _scan(
-        self, queries: Tensor, k: int, mask: Tensor | None, refine: int
+        self, queries: Tensor, k: int, scope: Scope | None, refine: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        codebook, codes = self.codebook, self._storage.codes.rows
-        scores, rows, ids = torch.ops.torchpq._search_pq_codes(
-            queries, codebook, codes, *self._op_arguments(None, k, mask, refine)
-        )
-        if self._scores_fall_short:  # by the query's distance from the axes that are kept
-            distances = torch.ops.torchpq.l2norm(left_out(queries.detach(), self.rotation), True)
-            scores = torch.where(rows < 0, scores, scores + distances.unsqueeze(-1))
+        codes = self.codebook, self._storage.codes.rows
+        lists, options = self._op_arguments(None, scope, refine)
+        scores, rows, ids = torch.ops.torchpq._search_pq_codes(queries, *codes, *lists, k, *options)
+        if self._scores_fall_short:
+            scores = torch.where(rows < 0, scores, scores + self._shortfall(queries).unsqueeze(-1))
         return scores, rows, ids
+
+    def _count(self, queries: Tensor, thresholds: Tensor, scope: Scope) -> Tensor:
+        codes = self.codebook, self._storage.codes.rows
+        lists, options = self._op_arguments(None, scope, 0)
+        if self._scores_fall_short:
+            thresholds = thresholds - self._shortfall(queries)
+        return torch.ops.torchpq._count_pq_codes(queries, *codes, *lists, thresholds, *options)
+
+    def _shortfall(self, queries: Tensor) -> Tensor:
+        """Each query's squared distance from the axes that are kept."""
+        return torch.ops.torchpq.l2norm(left_out(queries.detach(), self.rotation), True)
 
     def _sources(self, queries: Tensor) -> list[Tensor]:
         return [queries, self.codebook]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchpq.nn._indexes.filters import Scope
 from torchpq.nn._indexes.gradients import through_scalar_codes
 from torchpq.nn._indexes.members import Member
 from torchpq.nn._indexes.vector_index import VectorIndex
@@ -48,13 +49,18 @@ class ScalarCodes(VectorIndex):
         return torch.ops.torchpq.sq_decode(columns["codes"], columns["scales"], self.dim, self.bits)
 
     def _scan(
-        self, queries: Tensor, k: int, mask: Tensor | None, refine: int
+        self, queries: Tensor, k: int, scope: Scope | None, refine: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         codes = self._storage.codes.rows, self._storage.scales.rows, self.bits
         center = None if self._has_lists else self.center
-        return torch.ops.torchpq._search_scalar_codes(
-            queries, *codes, *self._op_arguments(center, k, mask, refine)
-        )
+        lists, options = self._op_arguments(center, scope, refine)
+        return torch.ops.torchpq._search_scalar_codes(queries, *codes, *lists, k, *options)
+
+    def _count(self, queries: Tensor, thresholds: Tensor, scope: Scope) -> Tensor:
+        codes = self._storage.codes.rows, self._storage.scales.rows, self.bits
+        center = None if self._has_lists else self.center
+        lists, options = self._op_arguments(center, scope, 0)
+        return torch.ops.torchpq._count_scalar_codes(queries, *codes, *lists, thresholds, *options)
 
     def _through_codes(self, scores: Tensor, rows: Tensor, queries: Tensor) -> Tensor:
         storage = self._storage
