@@ -92,6 +92,11 @@ def pq_encode(x, codebook):
     return pack_codes(_assign(x, codebook), bits_of(codebook.shape[1]))
 
 
+def _residuals(x, centroids):
+    lists = _assign(x, centroids[None])[..., 0]
+    return lists, x.double() - centroids.double()[lists.flatten()].view(x.shape)
+
+
 def _centroid_means(x, labels, k, weights=None):
     m = labels.shape[1]
     parts = x.double().unflatten(1, (m, -1))

@@ -40,6 +40,8 @@ def is_distributed(x: Any) -> bool:
 
 def as_array(name: str, values: Any) -> Array:
     """A tensor or a NumPy array of real numbers. Nothing is read from a memory map."""
+    if type(values) is Tensor:
+        return values
     if isinstance(values, Tensor):
         return values.full_tensor() if is_distributed(values) else values  # type: ignore[attr-defined]
     wanted = f"{name} must be a tensor or a NumPy array of real numbers"

@@ -13,10 +13,9 @@ from torchpq._progress import tracked
 
 def first_bad_row(x: Tensor) -> int:
     """The first row of ``x [N, D]`` that is not finite, or -1."""
-    # One fast pass clears most input.
-    if math.isfinite(
-        float(x.sum() if x.dtype == torch.float32 else torch.ops.torchpq.l2norm(x).sum())
-    ):
+    # One fast pass clears most input. A sum of narrower floats would overflow.
+    terms = x if x.dtype == torch.float32 else torch.ops.torchpq.l2norm(x)
+    if math.isfinite(float(terms.sum())):
         return -1
     bad = x.isfinite().all(-1).logical_not().nonzero()
     return int(bad[0]) if bad.numel() > 0 else -1
@@ -42,7 +41,9 @@ def chunk_rows(width: int, device: torch.device) -> int:
 def rows_to_encode(x: Array, row_bytes: int, device: torch.device) -> int:
     """As ``chunk_rows``, but so that a chunk's few float32 copies, if they are large, take less
     than all of ``x [N, D]`` does at ``row_bytes`` a row."""
-    elements = max(1 << 23, x.shape[0] * row_bytes // 24)
+    # A GPU needs larger chunks to be busy. The CPU's heap keeps several that have been freed.
+    least, share = (1 << 20, 48) if device.type == "cpu" else (1 << 23, 24)
+    elements = max(least, x.shape[0] * row_bytes // share)
     return min(chunk_rows(x.shape[1], device), max(1, elements // x.shape[1]))
 
 

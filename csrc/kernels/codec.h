@@ -20,6 +20,19 @@ struct PqEncode {
 void pq_encode(CpuContext& context, const PqEncode& args);
 void pq_encode(CudaContext& context, const PqEncode& args);
 
+// Each row less the centroid of its list.
+struct Residuals {
+  const float* x;          // (rows, width)
+  const float* centroids;  // (any, width)
+  const int32_t* lists;    // (rows), all in range
+  int64_t rows;
+  int64_t width;     // >= 1
+  float* residuals;  // (rows, width)
+};
+
+void residuals(CpuContext& context, const Residuals& args);
+void residuals(CudaContext& context, const Residuals& args);
+
 // Copies codewords, so their dtype does not matter.
 struct PqDecode {
   const uint8_t* codes;  // (rows, format.bytes())

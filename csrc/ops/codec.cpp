@@ -40,6 +40,32 @@ Tensor _assign(const Tensor& x, const Tensor& codebook) {
 TORCHPQ_REGISTER(pq_encode, "(Tensor x, Tensor codebook) -> Tensor")
 TORCHPQ_REGISTER(_assign, "(Tensor x, Tensor codebook) -> Tensor")
 
+// The nearest centroid of each vector, as by _assign, and what is left of the vector without it.
+template <class Backend>
+std::tuple<Tensor, Tensor> _residuals(const Tensor& x, const Tensor& centroids) {
+  Call call("_residuals", "x", x);
+  call.check(centroids.dim() == 2 && centroids.numel() > 0 && centroids.size(0) <= INT32_MAX,
+             "centroids must have shape [L, D] with L, D >= 1 and L < 2**31, got ",
+             Described{centroids});
+  const Codebook book{call.float32("centroids", centroids), 1, centroids.size(0),
+                      centroids.size(1)};
+  call.check_width("x", x, book.dsub, "that of centroids");
+  const float* values = call.float32("x", x);
+  const int64_t rows = row_count(x);
+  const Tensor lists = call.empty(with_last(x, {}), ScalarType::Int);
+  const Tensor left = call.empty(shape_of(x), ScalarType::Float);
+  if (rows == 0) return {lists, left};
+  run<Backend>(
+      call, torchpq::pq_encode,
+      PqEncode{{values, Dtype::kFloat32}, rows, book, {1, 32}, output_data<uint8_t>(lists)});
+  run<Backend>(call, residuals,
+               Residuals{values, book.data, output_data<int32_t>(lists), rows, book.dsub,
+                         output_data<float>(left)});
+  return {lists, left};
+}
+
+TORCHPQ_REGISTER(_residuals, "(Tensor x, Tensor centroids) -> (Tensor, Tensor)")
+
 template <class Backend>
 Tensor pq_decode(const Tensor& codes, const Tensor& codebook) {
   Call call("pq_decode", "codes", codes);

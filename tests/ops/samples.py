@@ -14,7 +14,7 @@ OPS = [
     "pq_search", "ivfpq_search", "l2norm", "argmax", "lsh_encode", "hamming_topk", "_assign",
     "_centroid_means", "_probe_and_search", "sq_encode", "sq_decode", "_search_pq_codes",
     "_search_points", "_search_scalar_codes", "_search_bits", "_refine", "_normalize", "_rotate",
-    "_count_pq_codes", "_count_points", "_count_scalar_codes", "_count_bits",
+    "_count_pq_codes", "_count_points", "_count_scalar_codes", "_count_bits", "_residuals",
 ]  # fmt: skip
 # These take no batch, and some write in place. test_storage.py has them.
 STORAGE_OPS = ["_map_ids", "_find_ids", "_lists_of", "_place_rows", "_vacate_rows", "_write_rows"]
@@ -100,6 +100,7 @@ def sample(op, device, size="few", draw=integers):
             "sorted": True,
             "mask": mask,
         },
+        "_residuals": {"x": x, "centroids": draw(LISTS, DIM)},
         "_assign": {"x": x, "codebook": codebook[:, :100].contiguous()},
         "_centroid_means": {
             "x": x,

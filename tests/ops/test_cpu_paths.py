@@ -203,3 +203,22 @@ def test_encoding_near_the_middle_of_two_codewords(bits, dsub, stretch):
     with counting("product") as counts:
         assert_within(torchpq.pq_encode(x, codebook), wanted)
     assert counts["product" if dsub == 80 else "shortcut"]
+
+
+@pytest.mark.parametrize(
+    ("m", "words", "dsub"),
+    [(3, 256, 1), (3, 16, 2), (5, 256, 4), (2, 64, 8), (2, 32, 16), (1, 1023, 40), (2, 6, 300)],
+)
+def test_one_row_is_encoded_as_in_a_batch(m, words, dsub):
+    """With rows near the middle of two codewords, ties, and values that are not finite."""
+    codebook = torch.randn(m, words, dsub)
+    codebook[:, -1], codebook[0, 2] = codebook[:, 1], torch.nan
+    ours = codebook[:, torch.randint(3, words, (300,))]
+    nearest = [reference.knn(x, book, 2)[1][:, 1] for x, book in zip(ours, codebook, strict=True)]
+    theirs = torch.stack([book[it] for book, it in zip(codebook, nearest, strict=True)])
+    x = ours.lerp(theirs, 0.5 + 1e-7 * torch.randn(m, 300, 1)).transpose(0, 1).flatten(1)
+    x[0], x[1], x[2], x[3] = torch.nan, torch.inf, 1e30, codebook[:, 1].flatten()
+    with counting("exact") as counts:
+        alone = torch.stack([torch.ops.torchpq._assign(row, codebook) for row in x])
+    assert counts["one_by_one"] == len(x)
+    assert_within(alone, torch.ops.torchpq._assign(x, codebook))

@@ -70,7 +70,8 @@ def build_index(
         queries = _checked_queries(queries, dim, device)
     dtypes, values = _declared_and_checked({} if fields is None else fields, count)
     whole = exact(dim).empty(metric, k, dtypes).to(device)
-    ids = whole._claim(ids, [count], False)[0]
+    given = whole._claim(ids, [count], False)[0]
+    ids = torch.arange(count, device=device) if given is None else given
 
     if recall < 1 or limit < exact(dim).bytes_per_vector:
         corpus = Corpus(x, metric, device, progress)

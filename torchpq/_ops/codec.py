@@ -80,6 +80,9 @@ def sq_decode(codes: Tensor, scales: Tensor, dim: int, bits: int = 8) -> Tensor:
 
 declare("_assign", "int32 [..., M]", codebook="float [M, C, dsub]", x=VECTORS)
 declare(
+    "_residuals", "int32 [...]", "float32 [..., D]", centroids="float [C, D]", x="float [..., D]"
+)
+declare(
     "_centroid_means",
     "float32 [M, k, W / M]",
     "float32 [M, k]",

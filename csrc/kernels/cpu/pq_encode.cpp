@@ -136,6 +136,40 @@ void encode_in_lanes(const CpuContext& context, const PqEncode& args) {
   });
 }
 
+// For rows too few to fill the lanes or to repay a search. nearest(sub, x) gives a code.
+template <class Nearest>
+void encode_one_by_one(const PqEncode& args, const Nearest& nearest) {
+  const Codebook& book = args.codebook;
+  const Buffer<float> x(round_up(book.dim(), kLanes));
+  tally("one_by_one", args.rows);
+  for (int64_t row = 0; row < args.rows; ++row) {
+    copy_floats(args.x, row * book.dim(), book.dim(), x.data());
+    write_codes(codes_at(args, row, 0), args.format,
+                [&](int64_t sub) { return nearest(book, sub, &x[sub * book.dsub]); });
+  }
+}
+
+// The search's exact scores and its answer, without the cost of setting it up.
+int32_t nearest_of_wide(const Codebook& book, int64_t sub, const float* x) {
+  constexpr int64_t kAtOnce = 4;
+  const float* words = book.data + sub * book.ksub * book.dsub;
+  uint32_t least = std::bit_cast<uint32_t>(kInfinity) + 1;  // as in nearest_exactly
+  int64_t best = 0;
+  for (int64_t first = 0; first < book.ksub; first += kAtOnce) {
+    std::array<const float*, kAtOnce> rows;  // the last may repeat, but cannot win again
+    unrolled<kAtOnce>(
+        [&](auto i) { rows[i] = words + std::min(first + i, book.ksub - 1) * book.dsub; });
+    const auto distances = scores_of<Metric::kL2>(x, rows, book.dsub);
+    unrolled<kAtOnce>([&](auto i) {
+      if (const auto bits = std::bit_cast<uint32_t>(distances[i]); bits < least) {
+        least = bits;
+        best = first + i;
+      }
+    });
+  }
+  return static_cast<int32_t>(best);
+}
+
 // Searches each sub-quantizer's codewords for the one nearest neighbour.
 void encode_by_search(const CpuContext& context, const PqEncode& args) {
   const Codebook& book = args.codebook;
@@ -170,14 +204,24 @@ void encode_by_search(const CpuContext& context, const PqEncode& args) {
 
 }  // namespace
 
-// The choice rests on the codebook alone, so a row's code does not depend on its batch.
+// The sums rest on the codebook alone, so a row's code does not depend on its batch.
 void pq_encode(const CpuContext& context, const PqEncode& args) {
   const Codebook& book = args.codebook;
+  const bool is_small = book.ksub * book.dim() <= 1 << 18;  // or else it is worth threads
   if (book.dsub > Shortcut::kMaxDsub || (book.dsub >= 32 && book.dsub * book.ksub > 1 << 14)) {
-    encode_by_search(context, args);
-  } else {
-    encode_in_lanes(context, args);
+    if (is_small && args.rows == 1) return encode_one_by_one(args, nearest_of_wide);
+    return encode_by_search(context, args);
   }
+  if (!is_small || args.rows > kLanes / 4 || book.ksub % kLanes != 0) {
+    return encode_in_lanes(context, args);
+  }
+  with_constant<1, 2, 4, 8, 16>(book.dsub, [&]<class Width>(Width /*dsub*/) {
+    if constexpr (std::is_integral_v<Width>) {
+      encode_in_lanes(context, args);
+    } else {
+      encode_one_by_one(args, nearest_to_one<Width::value>);
+    }
+  });
 }
 
 }  // namespace torchpq::TORCHPQ_SET

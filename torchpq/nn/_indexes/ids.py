@@ -20,14 +20,30 @@ def range_of_new(ids: Tensor) -> tuple[int, int]:
             values = ids.tolist()
             if len(set(values)) == len(values) and min(values) >= 0:
                 return min(values), max(values)
+    bounds: list[int] = torch.stack([ids.min(), ids.max()]).tolist()
+    if bounds[0] < 0:
+        raise ValueError(f"ids must be below 2**63 and at least 0, got {bounds[0]} as int64")
+    if ids.numel() <= 1 << 19:
+        _check_distinct(ids)
+    elif not bool((ids[1:] > ids[:-1]).all()):
+        # A sort takes several times the memory of its input, and equal ids hash alike.
+        shares = _slots(ids).bitwise_and_(7).to(torch.int8)
+        for share in range(8):
+            _check_distinct(ids[shares == share])
+    return bounds[0], bounds[1]
+
+
+def _check_distinct(ids: Tensor) -> None:
     ordered = ids.sort().values
-    is_repeat = ordered[1:] == ordered[:-1]
-    summary: list[int] = torch.stack([ordered[0], ordered[-1], is_repeat.sum()]).tolist()
-    if summary[0] < 0:
-        raise ValueError(f"ids must be below 2**63 and at least 0, got {summary[0]} as int64")
-    if summary[2] > 0:
+    repeats = ordered[1:][ordered[1:] == ordered[:-1]]
+    if repeats.numel() > 0:
         raise ValueError(
-            f"ids must be distinct, but {int(ordered[1:][is_repeat][0])} repeats; keep one "
-            "vector for each id"
+            f"ids must be distinct, but {int(repeats[0])} repeats; keep one vector for each id"
         )
-    return summary[0], summary[1]
+
+
+def ids_after(last: int, count: int, like: Tensor) -> Tensor:
+    """The next ``count`` automatic ids. The end of an ``arange`` might not fit int64."""
+    if count == 1:
+        return like.new_full([1], last + 1, dtype=torch.int64)
+    return torch.arange(1, count + 1, device=like.device).add_(last)

@@ -11,11 +11,12 @@ from torchpq._arguments import Array, as_array, as_id_set, as_ids, as_tensor, ch
 from torchpq._inputs import chunk_at, chunk_starts, rows_to_encode
 from torchpq.nn._indexes.fields import checked_fields, column_name
 from torchpq.nn._indexes.filters import Scope, scope_of
-from torchpq.nn._indexes.ids import range_of_new
+from torchpq.nn._indexes.ids import ids_after, range_of_new
 from torchpq.nn._indexes.members import attach
 from torchpq.nn._indexes.storage.columns import is_capturing
-from torchpq.nn._indexes.storage.lists import Storage
+from torchpq.nn._indexes.storage.lists import Storage, share_of
 from torchpq.nn._indexes.storage.saved import read_rows
+from torchpq.nn._state.changes import Transaction
 from torchpq.nn._state.format import StateReader, stored
 from torchpq.nn._state.module import Module
 
@@ -249,51 +250,66 @@ class Index(Module):
         fields: dict[str, Array] | None,
     ) -> Tensor:
         self._check_intact()
-        self._check_input("x", list(x.shape), dtype_of(x))
-        new_ids, stale, largest = self._claim(ids, list(x.shape[:-1]), replace)
-        values = self._field_entries(fields, list(x.shape[:-1]), True)
-        x, device = x.reshape(-1, x.shape[-1]), self._device()
+        shape = list(x.shape)
+        self._check_input("x", shape, dtype_of(x))
+        given, stale, largest = self._claim(ids, shape[:-1], replace)
+        values: dict[str, Tensor] = {}
+        if fields is not None or len(self._column_of) > 1:
+            values = self._field_entries(fields, shape[:-1], True)
+        lists, columns = self._encoded(x if len(shape) == 2 else x.reshape(-1, shape[-1]), progress)
+        columns.update(values)
+        new_ids = self._store(lists, columns, given, stale, largest)
+        return new_ids if len(shape) == 2 else new_ids.view(shape[:-1])
+
+    def _encoded(self, x: Array, progress: bool | None) -> tuple[Tensor, dict[str, Tensor]]:
+        """``_rows_for`` all of ``x [N, ...]``, a chunk at a time."""
+        count, device = x.shape[0], self._device()
+        if isinstance(x, Tensor) and count <= 8 and progress is None:
+            is_ready = x.device == device and not x.requires_grad
+            return self._rows_for(x if is_ready else x.detach().to(device), 0)
         step = rows_to_encode(x, self._storage.row_bytes, device)
-        starts = chunk_starts(x, step, "adding", progress)
-        parts = [self._rows_for(chunk_at(x, at, step, device), at) for at in starts]
-        self._store(parts, new_ids, stale, largest, values)
-        return new_ids
+        # Results that stayed apart would pin the heap between one chunk's memory and the next's.
+        whole: dict[str, Tensor] = {}
+        for at in chunk_starts(x, step, "adding", progress):
+            lists, columns = self._rows_for(chunk_at(x, at, step, device), at)
+            columns["lists"] = lists if count <= step else self._storage.narrowed(lists)
+            for name, part in columns.items():
+                if count <= step:
+                    whole[name] = part
+                    continue
+                if at == 0:
+                    whole[name] = part.new_empty([count] + list(part.shape[1:]))  # noqa: RUF005
+                whole[name][at : at + step] = part
+        return whole.pop("lists"), whole
 
     def _add_codes(self, codes: Tensor, ids: Tensor, lists: Tensor | None) -> None:
         """Stores rows that were encoded elsewhere, in an index that has no other column."""
         lists = codes.new_zeros(len(codes)) if lists is None else lists
         with self._editing():
-            self._store(
-                [(lists.int(), {"codes": codes})], *self._claim(ids, [len(codes)], False), {}
-            )
+            self._store(lists.int(), {"codes": codes}, *self._claim(ids, [len(codes)], False))
 
     def _claim(
         self, ids: Array | None, shape: list[int], replace: bool
-    ) -> tuple[Tensor, Tensor | None, int]:
-        """Checks or makes the ids of new vectors. Also returns any rows that they replace,
-        ascending, and what the largest id so far will be."""
-        count, device, largest = 1, self._device(), self._storage.largest_id
+    ) -> tuple[Tensor | None, Tensor | None, int]:
+        """Checks the ids of new vectors. Returns those given, flat; any rows that they replace,
+        ascending; and what the largest id so far will be."""
+        count, largest = 1, self._storage.largest_id
         for size in shape:
             count *= size
-        stale: Tensor | None = None
         if ids is None:
             if largest > 9223372036854775807 - count:
                 raise ValueError("automatic ids would overflow int64; pass ids")
-            if count == 1:
-                automatic = torch.full(shape, largest + 1, dtype=torch.int64, device=device)
-            else:
-                automatic = torch.arange(1, count + 1, device=device).add_(largest).view(shape)
-            return automatic, stale, largest + count
+            return None, None, largest + count
 
-        given = as_ids("ids", ids, device)
+        given = as_ids("ids", ids, self._device())
         if list(given.shape) != shape and (given.dim() > 1 or given.numel() != count):
             raise ValueError(f"ids must have shape {shape}, one a vector, got {list(given.shape)}")
-        if count > 0:
-            flat = given.flatten()
-            least, most = range_of_new(flat)
-            stale = self._stale_rows(flat, replace) if least <= largest else None
-            largest = max(largest, most)
-        return given.reshape(shape).clone(), stale, largest
+        given = given.flatten()
+        if count == 0:
+            return given, None, largest
+        least, most = range_of_new(given)
+        stale = self._stale_rows(given, replace) if least <= largest else None
+        return given, stale, max(largest, most)
 
     def _stale_rows(self, ids: Tensor, replace: bool) -> Tensor | None:
         rows, misses = self._storage.find(ids)
@@ -309,30 +325,42 @@ class Index(Module):
 
     def _store(
         self,
-        parts: list[tuple[Tensor, dict[str, Tensor]]],
-        ids: Tensor,
+        lists: Tensor,
+        columns: dict[str, Tensor],
+        given: Tensor | None,
         stale: Tensor | None,
         largest: int,
-        fields: dict[str, Tensor],
-    ) -> None:
-        if ids.numel() == 0:
-            return
-        storage, entries = self._storage, {"ids": ids.flatten()}
-        entries.update(fields)
+    ) -> Tensor:
+        """Takes what ``_encoded`` and ``_claim`` return, and returns the ids of the new rows."""
+        storage, count, last_id = self._storage, lists.size(0), self._storage.largest_id
         if stale is not None:
             storage.delete(stale)
-        if len(parts) > 1:  # room for all at once, so that no row depends on the size of a part
-            nlist = storage.ends.numel()
-            storage.make_room(torch.cat([part[0] for part in parts]).bincount(minlength=nlist))
-        first = 0
-        for lists, columns in parts:
-            last = first + lists.size(0)
-            for name, values in entries.items():
-                columns[name] = values if len(parts) == 1 else values[first:last]
-            storage.append(lists, columns)
-            first = last
+        step = share_of(count, lists)
+        if count <= step:
+            ids = ids_after(last_id, count, lists) if given is None else given.clone()
+            columns["ids"] = ids
+            if count > 0:
+                storage.append(lists if lists.dtype == torch.int32 else lists.int(), columns)
+        else:  # room for all at once, so that where a row lands does not depend on the shares
+            storage.make_room(lists.bincount(minlength=storage.ends.numel()))
+            for at in range(0, count, step):
+                end = min(at + step, count)
+                ids = ids_after(last_id + at, end - at, lists) if given is None else given[at:end]
+                share = {name: x[at:end] for name, x in columns.items()}
+                share["ids"] = ids
+                storage.append(lists[at:end].int(), share)
+                share.clear()
+            columns.clear()  # nothing else holds them, and all the ids take their place
+            ids = ids_after(last_id, count, lists) if given is None else given.clone()
         storage.largest_id = largest
-        self.ntotal = storage.count()
+        self._recount()
+        return ids
+
+    def _recount(self) -> None:
+        if not torch.jit.is_scripting():
+            self.__dict__["ntotal"] = self._storage.count()  # past every __setattr__
+        else:
+            self.ntotal = self._storage.count()
 
     @torch.jit.export
     def remove(self, ids: Array) -> int:
@@ -345,7 +373,7 @@ class Index(Module):
         rows = self._rows_of(as_id_set("ids", ids, self._device()))
         rows = torch.unique(rows[rows >= 0])
         self._storage.delete(rows)
-        self.ntotal = self._storage.count()
+        self._recount()
         return rows.numel()
 
     @torch.jit.export
@@ -367,10 +395,16 @@ class Index(Module):
         return self._storage.shrink()
 
     def _change(self, change: Callable[..., Result], *arguments: Any) -> Result:
-        """Runs all of a change or none, and never compiled: its sizes depend on the data."""
+        """Runs all of a change of rows or none, and never compiled: its sizes depend on them."""
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self._change)(change, *arguments)
-        with self._editing():
+        storage = self._storage
+        storage.note_sharing()
+        tables = [column._buffers for column in storage._modules.values()]  # type: ignore[union-attr]
+        tables += storage._buffers, storage.__dict__, self.__dict__
+        with Transaction(
+            tables, torch.is_inference_mode_enabled() and self._was_made_in_inference()
+        ):
             return change(*arguments)
 
     def _editing(self) -> AbstractContextManager[None]:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 
 class Member:
@@ -30,7 +31,10 @@ class GrowingBuffer(Member):
     def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
         if module is None:
             return self
-        try:  # Dynamo in torch 2.11 would rewrite module.__dict__["_buffers"] to module._buffers.
+        try:
+            if not is_dynamo_compiling():
+                return module.__dict__["_buffers"][self.name]
+            # Dynamo in torch 2.11 would rewrite module.__dict__["_buffers"] to module._buffers.
             return super(nn.Module, module).__getattribute__("__dict__")["_buffers"][self.name]
         except KeyError:
             raise AttributeError(self.name) from None

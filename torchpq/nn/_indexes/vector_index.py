@@ -48,11 +48,6 @@ def _nearest(x: Tensor, centroids: Tensor) -> Tensor:
     return torch.ops.torchpq._assign(x, centroids.unsqueeze(0)).flatten()
 
 
-def _residuals(x: Tensor, centroids: Tensor, lists: Tensor) -> Tensor:
-    nearest = centroids.index_select(0, lists)
-    return torch.sub(x, nearest, out=nearest)
-
-
 class VectorIndex(RangeSearch):
     __constants__ = [*RangeSearch.__constants__, "_refines"]  # noqa: RUF012
     dim: int
@@ -188,16 +183,18 @@ class VectorIndex(RangeSearch):
         return unit(x) if self._metric == "cosine" else x
 
     def _placed(self, x: Tensor) -> Tensor:
-        return rotated(x, self.rotation)
+        rotation = self.rotation
+        return x if rotation is None else rotated(x, rotation)
 
     def _rows_for(self, x: Tensor, first_row: int) -> tuple[Tensor, dict[str, Tensor]]:
         x = finite_floats(x, first_row) if x.is_floating_point() else self._for_ops("x", x)
         x = self._prepared(x)
         residuals = self._placed(x)
         if self._has_lists:
-            lists = _nearest(residuals, self.centroids)
             if self._stores_residuals:
-                residuals = _residuals(residuals, self.centroids, lists)
+                lists, residuals = torch.ops.torchpq._residuals(residuals, self.centroids)
+            else:
+                lists = _nearest(residuals, self.centroids)
         else:
             lists = x.new_zeros([x.size(0)], dtype=torch.int32)
         columns = self._encode(residuals)
@@ -250,7 +247,7 @@ class VectorIndex(RangeSearch):
             like = self._parameters.get("codebook")
             centroids = learn_centroids(coarse, nlist, self._metric, like, rng, progress)
             if self._stores_residuals:
-                x = _residuals(x, centroids, _nearest(x, centroids))
+                x = torch.ops.torchpq._residuals(x, centroids)[1]
         learned |= self._learn(x, rng, progress)
         rotation = learned.get("rotation")
         if centroids is not None:

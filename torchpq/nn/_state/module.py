@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchpq._arguments import is_distributed
 from torchpq.nn._state import pickles
-from torchpq.nn._state.changes import transaction, will_write
+from torchpq.nn._state.changes import Transaction, tables_of, will_write
 from torchpq.nn._state.checkpoint_keys import CheckpointKeys, StandIn
 from torchpq.nn._state.format import VERSION, StateError, StateReader, finite, stored
 from torchpq.nn._state.settings import Setting, declared_by
@@ -124,8 +124,11 @@ class Module(CheckpointKeys):
         hidden, own = self._non_persistent_buffers_set, {**self._parameters, **self._buffers}
         return {name: x for name, x in own.items() if x is not None and name not in hidden}
 
+    def _was_made_in_inference(self) -> bool:
+        return any(x.is_inference() for x in self._learned().values())
+
     def _editing(self) -> AbstractContextManager[None]:
-        return transaction(self, any(x.is_inference() for x in self._learned().values()))
+        return Transaction(tables_of(self), self._was_made_in_inference())
 
     def _will_overwrite(self, name: str, tensor: Tensor) -> None:
         # Another process's codes would lose their meaning.

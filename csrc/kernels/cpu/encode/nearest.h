@@ -44,4 +44,38 @@ template <int64_t count>
   });
 }
 
+// Turns kLanes codewords that lie end to end into a vector for each of their `dsub` values.
+template <int64_t dsub>
+[[gnu::always_inline]] inline std::array<F32, dsub> across_lanes(const float* words) {
+  std::array<F32, dsub> values;
+  unrolled<dsub>([&](auto i) { values[i] = load<F32>(words + i * kLanes); });
+  unrolled<std::countr_zero(uint64_t{dsub})>([&](auto /*round*/) {
+    const std::array<F32, dsub> before = values;
+    unrolled<dsub / 2>([&](auto i) {
+      values[i] = shuffle<even_lane>(before[2 * i], before[2 * i + 1]);
+      values[dsub / 2 + i] = shuffle<odd_lane>(before[2 * i], before[2 * i + 1]);
+    });
+  });
+  return values;
+}
+
+// As nearest_exactly, to the bit, for one row: here the codewords lie one to a lane. `dsub` is a
+// power of two, and the codewords fill whole vectors.
+template <int64_t dsub>
+[[gnu::flatten]] int32_t nearest_to_one(const Codebook& book, int64_t sub, const float* x) {
+  U32 least = std::bit_cast<U32>(splat(kInfinity)) + 1;
+  I32 best{};
+  I32 codes = std::bit_cast<I32>(lane_numbers());
+  for (int64_t first = 0; first < book.ksub; first += kLanes, codes += int32_t{kLanes}) {
+    const auto words = across_lanes<dsub>(book.data + (sub * book.ksub + first) * dsub);
+    F32 sum = (x[0] - words[0]) * (x[0] - words[0]);
+    unrolled<dsub - 1>(
+        [&](auto i) { sum = add_term<Metric::kL2>(sum, splat(x[i + 1]), words[i + 1]); });
+    const U32 distances = std::bit_cast<U32>(sum);
+    best = distances < least ? codes : best;
+    least = lesser(distances, least);
+  }
+  return reduce(least == reduce(least, lesser) ? best : splat(INT32_MAX), lesser);
+}
+
 }  // namespace torchpq::TORCHPQ_SET

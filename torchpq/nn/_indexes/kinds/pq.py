@@ -57,7 +57,7 @@ class ProductCodes(VectorIndex):
         return {"codebook": codebook, "rotation": rotation}
 
     def _encode(self, x: Tensor) -> dict[str, Tensor]:
-        return {"codes": torch.ops.torchpq.pq_encode(x, self.codebook.detach())}
+        return {"codes": torch.ops.torchpq.pq_encode(x, self.codebook)}
 
     def _decode(self, columns: dict[str, Tensor]) -> Tensor:
         if is_tracked([self.codebook]) or torch.jit.is_tracing():

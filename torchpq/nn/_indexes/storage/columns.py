@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from torchpq.nn._indexes.members import GrowingBuffer, attach
 from torchpq.nn._indexes.storage.id_map import found_by_sorting, map_of, stamp_of, usable_slots
-from torchpq.nn._state.changes import will_undo, will_write
+from torchpq.nn._state.changes import steps_back_for, will_write
 from torchpq.nn._state.module import uncast
 
 # Kept outside the modules, since export restores their attributes and copies must not inherit them.
@@ -147,15 +147,12 @@ class Columns(nn.ModuleDict):
         spare, columns = int(not self.has_spare_row), self.columns()
         self.replace({name: torch.cat([x, blank(name, x, spare)]) for name, x in columns.items()})
 
-    def _will_write(self, rows: Tensor) -> None:
-        # Columns made in inference mode take no write outside it.
-        if self.is_shared or (self.ids.rows.is_inference() and not rows.is_inference()):
-            self.make_own()
-
     @torch.jit.export
     def write(self, rows: Tensor, values: dict[str, Tensor]) -> None:
         """Changes some columns other than the ids."""
-        self._will_write(rows)
+        # Outside inference mode, PyTorch's ops refuse to write to what was made in it.
+        if self.is_shared or (self.ids.rows.is_inference() and not rows.is_inference()):
+            self.make_own()
         for name, column in self.columns().items():
             if name not in values:
                 continue
@@ -165,14 +162,17 @@ class Columns(nn.ModuleDict):
 
     def put(self, rows: Tensor, values: list[Tensor], old_values: list[Tensor]) -> None:
         """Changes whole rows. Each list has an entry for every column, or none for blank rows."""
-        self._will_write(rows)
+        if self.is_shared:
+            self.make_own()
         if self.id_map.numel() > 0:
             self.map_room -= rows.numel() if len(values) > 0 else 0
             if self.map_room < 0 or not self.has_map():
                 self.forget_map()
         columns = [column.rows for column in self.values()]
         if not torch.jit.is_scripting():
-            will_undo(columns[0], partial(write_rows, rows, columns, old_values, self.id_map))
+            steps = steps_back_for(columns[0])
+            if steps is not None:
+                steps.append(partial(write_rows, rows, columns, old_values, self.id_map))
         write_rows(rows, columns, values, self.id_map)
 
     def blanks(self, count: int) -> dict[str, Tensor]:
@@ -212,5 +212,6 @@ class Columns(nn.ModuleDict):
     def note_sharing(self) -> None:
         """Before a change: finds out whether a recording or another process reads the rows."""
         ids = self.ids.rows
-        self.is_shared |= self in _recorded or (ids.is_cpu and ids.is_shared())
-        _recorded.discard(self)
+        if self in _recorded or (ids.is_cpu and ids.untyped_storage().is_shared()):
+            self.is_shared = True
+            _recorded.discard(self)

@@ -24,6 +24,11 @@ def _with_room(sizes: Tensor) -> Tensor:
     return sizes + sizes // 5 + 4
 
 
+def share_of(count: int, like: Tensor) -> int:
+    """How many of ``count`` rows to move at once. Each takes several integers of scratch."""
+    return max(1 << 16 if like.is_cpu else 1 << 18, count // 32 + 1)
+
+
 class Storage(Columns):
     # [count, 0], as a size can be a compiled graph's variable and an int cannot. It is float32, so
     # that a script can tell when it has been cast.
@@ -41,6 +46,10 @@ class Storage(Columns):
     def count(self) -> int:
         return self.extent.size(0)
 
+    def _add_to_count(self, change: int) -> None:
+        extent = self.extent
+        self.extent = extent.new_empty([extent.size(0) + change, 0])
+
     def _set_count(self, count: int) -> None:
         self.extent = self.extent.new_empty([count, 0], device=self.ends.device)
 
@@ -57,21 +66,30 @@ class Storage(Columns):
             return lists_of(rows, self.starts, self.ends)
         return torch.ops.torchpq._lists_of(rows, self.starts, self.ends)
 
+    @torch.jit.export
+    def narrowed(self, lists: Tensor) -> Tensor:
+        """In the smallest dtype that can name every list."""
+        nlist = self.ends.numel()
+        return lists.to(
+            torch.uint8 if nlist <= 256 else torch.int16 if nlist <= 32768 else torch.int32
+        )
+
     # Growing and shrinking. The bounds are replaced, never written to.
 
     @torch.jit.export
     def append(self, lists: Tensor, values: dict[str, Tensor]) -> None:
         """Puts each row of ``values`` at the end of its list, in order."""
         order: Tensor | None = None
-        if lists.numel() > 1 and self.ends.numel() > 1:
+        count, ends = lists.numel(), self.ends
+        if count > 1 and ends.numel() > 1:
             lists, order = lists.sort(stable=True)
-        rows, ends, overflows = torch.ops.torchpq._place_rows(lists, order, self.ends, self.limits)
-        if int(overflows) > 0:
+        rows, ends, overflows = torch.ops.torchpq._place_rows(lists, order, ends, self.limits)
+        if bool(overflows):
             self.make_room(ends - self.ends)
             rows, ends, _ = torch.ops.torchpq._place_rows(lists, order, self.ends, self.limits)
         self.put(rows, [values[name] for name in self.keys()], [])
         self.ends = ends
-        self._set_count(self.count() + lists.numel())
+        self._add_to_count(count)
 
     @torch.jit.export
     def make_room(self, arrivals: Tensor) -> None:
@@ -97,7 +115,7 @@ class Storage(Columns):
         """Copies the lists into new columns, a share of the rows at a time to spare memory."""
         sizes, count = self.ends - self.starts, self.count()
         columns, no_map = self.blanks(total_room + reserve + 1), sizes.new_empty([0])
-        before, step = packed_starts(sizes), max(1 << 16, count // 16 + 1)
+        before, step = packed_starts(sizes), share_of(count, sizes)
         for first in range(0, count, step):
             total = min(step, count - first)
             done = (first - before).clamp_min(0).minimum(sizes)
@@ -120,7 +138,7 @@ class Storage(Columns):
         )
         self.move(tails, targets)
         self.ends = ends
-        self._set_count(self.count() - rows.numel())
+        self._add_to_count(-rows.numel())
 
     @torch.jit.export
     def shrink(self) -> None:
