@@ -54,9 +54,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     options.device = "cuda" if torch.cuda.is_available() else "cpu"
     chosen = [] if options.names else [n for n, row in ROWS.items() if row.device == options.device]
     for name in options.names:
-        if not (
-            family := [known for known in [*ROWS, *STUDIES] if re.match(re.escape(name), known)]
-        ):
+        prefix = re.escape(name) + r"(?!\d)" * name[-1:].isdigit()  # C1 does not select C10
+        if not (family := [known for known in [*ROWS, *STUDIES] if re.match(prefix, known)]):
             parser.error(f"no workload {name!r}; there are {' '.join([*ROWS, *STUDIES])}")
         chosen += family
     options.names = {name: ROWS[name].device if name in ROWS else options.device for name in chosen}

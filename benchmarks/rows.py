@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from torch import bfloat16, float16, float32
 
+from benchmarks.changes import add_one, reconstruct_some, replace_some
 from benchmarks.contenders import Load
 from benchmarks.data import FLAT, IVF, Layout
 from benchmarks.filtered import (
@@ -127,6 +128,9 @@ ROWS = {
     "H3": gpu(hamming, (M, 256, 1, 100), 0.08, 0.04, {TORCH: 0.288, FAISS: 25.2}),
     "H4": gpu(hamming, (32_000, 512, 64, 100), 0.06, 0.03, {TORCH: 0.102, FAISS: 2.07}),
     "H4k": gpu(hamming, (32_000, 512, 64, 1024), 1.5 * 0.06, 1.5 * 0.03, {}),
+    "U1": gpu(add_one, ("sift1m", IVF), 0.3, 0.1, {}),
+    "U2": gpu(replace_some, ("emb20m", Layout(4096, 32, nprobe=64), 256), 0.6, 0.25, {}),
+    "U3": gpu(reconstruct_some, ("emb20m", Layout(4096, 32, nprobe=64), 256), 0.15, 0.06, {}),
     "E1": gpu(encode, CODEC_1, 2.3, 1.2, {COMPILED: 23.3}),
     "E2": gpu(encode, CODEC_2, 10, 5, {TORCH: 203}),
     "E3": gpu(encode, KV_CACHE, 2.4, 1.2, {COMPILED: 19.6}),
@@ -165,3 +169,4 @@ ROWS |= {
     name: cpu(search_at_recall, ("text100k", TEXT_ON_CPU, 0.955, Load(2000, batch, True)), *ratios)
     for name, batch, ratios in (("C8", 0, (4, 8)), ("C9", 1, (0.8, 1.5)))
 }
+ROWS["C10"] = cpu(add_one, ("sift1m", IVF), 0.25, 1)

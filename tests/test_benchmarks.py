@@ -74,6 +74,24 @@ def test_every_kind_of_row_reports(run, device):
     assert results["hamming"]["kernels"]
 
 
+def test_changes_are_timed_on_a_copy_of_the_index(run, device, corpus, monkeypatch):
+    if device == "cpu":
+        pytest.importorskip("faiss")
+    layout = data.Layout(8, 8, 4)
+    for name in ("U1", "U2", "U3"):
+        row = Row(ROWS[name].trial, ("tiny", layout, *ROWS[name].arguments[2:]), Target(), Target())
+        monkeypatch.setitem(ROWS, name, replace(row, device=device))
+    before = data.index(layout, corpus).state_dict()
+    status, results = run("U")
+    assert (status, list(results)) == (0, ["U1", "U2", "U3"])
+    assert bool(results["U1"]["ratio"]) == (device == "cpu")
+    torch.testing.assert_close(data.index(layout, corpus).state_dict(), before)
+
+
+def test_a_name_selects_no_longer_number():
+    assert list(command.parse_arguments(["C1", "C6"]).names) == ["C1", "C6a", "C6b"]
+
+
 def test_a_wrong_result_is_not_timed_and_the_next_row_runs(run, monkeypatch):
     monkeypatch.setattr(torchpq, "argmax", lambda x: x.argmin(-1))
     status, results = run("argmax", "l2norm", "--no-peers")

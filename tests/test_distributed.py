@@ -182,6 +182,12 @@ def updates_reach_other_ranks(ranks):
     assert_close(sharded(ranks.queries), whole(ranks.queries))
     asked = [0, -1, ROWS - 1, 7 + ranks.rank]
     assert_close(sharded.reconstruct(asked), whole.reconstruct(asked))
+    assert_close(sharded.ids.sort().values, whole.ids.sort().values)
+    asked = torch.arange(-1, ROWS + 2).repeat(ranks.rank, 1)
+    assert_close(sharded.contains(asked), whole.contains(asked))
+    sharded.shrink()
+    assert sharded.index._storage.ids.rows.numel() == sharded.index.ntotal + 1
+    assert_close(sharded(ranks.queries), whole(ranks.queries))
     assert sharded.add(ranks.x[:1]).tolist() == [ROWS + ranks.rank]
     sharded.reset()
     assert sharded.add(ranks.x[:1]).tolist() == [ranks.rank]
@@ -196,6 +202,7 @@ def a_failure_on_one_rank_raises_on_all_and_changes_nothing(ranks):
         "2000 repeats": lambda: sharded.add(ranks.x[:2], [2000, own_id[0] if ranks.last else 2000]),
         r"\[..., 16\]": lambda: sharded(row[:, is_culprit:]),
         "id 999 is not": lambda: sharded.reconstruct([999 if is_culprit else 0]),
+        "must hold int64": lambda: sharded.contains([0.5 if is_culprit else 0]),
         "reset": lambda: sharded.fit(ranks.x),
     }.items():
         # A rank that finds the fault itself raises its own error, and the others a RuntimeError.
@@ -206,7 +213,8 @@ def a_failure_on_one_rank_raises_on_all_and_changes_nothing(ranks):
             "reset": [],
         }
         finds = ranks.rank in finders.get(message, [ranks.last])
-        with pytest.raises(ValueError if finds else RuntimeError, match=message):
+        own = TypeError if message == "must hold int64" else ValueError
+        with pytest.raises(own if finds else RuntimeError, match=message):
             call()
         assert sharded.ntotal == ROWS
         assert_close(sharded(ranks.x[:4]), whole(ranks.x[:4]))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from leaks import with_peak
+from benchmarks.measure import peak_memory
 from nn.helpers import (
     DIM,
     assert_same,
@@ -353,6 +353,6 @@ def test_a_large_add_peaks_below_twice_the_index(make, given_ids, device):
     x = torch.randn(count // 1000, 32, device=device).half().repeat(1000, 1)
     index = make().to(device).fit(x[:1000])
     ids = spread(range(count), 0x2545F4914F6CDD1D).to(device) if given_ids else None
-    peak = with_peak(lambda: index.add(x, ids), device)[1]
+    peak = peak_memory(lambda: index.add(x, ids), device)
     assert index.ntotal == count
-    assert peak <= 2 * held_bytes(index)
+    assert held_bytes(index) < peak <= 2 * held_bytes(index)

@@ -55,6 +55,7 @@ def test_reconstruct(kind, device):
     index = filled(kind, device)
     state = index.state_dict()
     expected = decoded_rows(state).float()
+    expected = normalize(expected) if index.metric == "cosine" else expected
     torch.testing.assert_close(index.reconstruct(state["ids"]), expected)
     first = state["ids"][0].item()
     padded = index.reconstruct([[first, -1], [-1, first]])

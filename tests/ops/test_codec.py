@@ -205,3 +205,12 @@ def test_centroid_means(case, k, weighted, backend):
     wanted_means, wanted_totals = reference._centroid_means(x, labels, k, weights)
     assert_within(totals, wanted_totals, 1e-6 * wanted_totals, "totals")
     assert_within(means, wanted_means, 1e-6 * x.abs().max().item() if case.n else 0, "means")
+
+
+@pytest.mark.parametrize(("rows", "lists", "width"), [(1, 1, 1), (1, 600, 128), (301, 37, 131)])
+def test_residuals_are_left_by_the_assigned_centroids(rows, lists, width, device):
+    x, centroids = torch.randn(rows, width, device=device), torch.randn(lists, width, device=device)
+    x[1:2] = torch.nan
+    found, residuals = torch.ops.torchpq._residuals(x, centroids)
+    assert torch.equal(found, torch.ops.torchpq._assign(x, centroids[None])[:, 0])
+    torch.testing.assert_close(residuals, x - centroids[found], rtol=0, atol=0, equal_nan=True)

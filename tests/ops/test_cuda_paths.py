@@ -189,6 +189,7 @@ for dsub in (1, 2, 4, 8):
 for case in (Codec(3, 5, 4), Codec(3, 5, 3, bits=4), Codec(3, 2, 130)):
     path("fastest", codec.test_adc_table, case, "l2")
 path("fastest", codec.test_pack_and_unpack, 5)
+path("fastest", codec.test_residuals_are_left_by_the_assigned_centroids, 301, 37, 131)
 for dtype in FLOATS:
     for sizes in ((3, 1001, 16, 8), (3, 1001, 32, 4), (2, 9, 7, 10)):
         path("fastest", codec.test_adc_scan, *sizes, dtype)

@@ -13,6 +13,11 @@ def is_among(values: Tensor, members: Tensor) -> Tensor:
     return (members.gather(-1, places) == values) & (places < members.size(-1) - 1)
 
 
+def hashed(ids: Tensor) -> Tensor:
+    """A multiplicative hash of 20 bits. Half the values are negative, and index from the end."""
+    return (ids * 5700357409661599243).bitwise_right_shift_(44)
+
+
 def range_of_new(ids: Tensor) -> tuple[int, int]:
     """The least and largest of some 1-D ``ids``, which must be distinct and at least 0."""
     if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript must see this test alone)
@@ -27,7 +32,7 @@ def range_of_new(ids: Tensor) -> tuple[int, int]:
         _check_distinct(ids)
     elif not bool((ids[1:] > ids[:-1]).all()):
         # A sort takes several times the memory of its input, and equal ids hash alike.
-        shares = _slots(ids).bitwise_and_(7).to(torch.int8)
+        shares = hashed(ids).bitwise_and_(7).to(torch.int8)
         for share in range(8):
             _check_distinct(ids[shares == share])
     return bounds[0], bounds[1]

@@ -6,12 +6,7 @@ A mask may be true for rows that are not in use, as no search reads those.
 import torch
 from torch import Tensor
 
-from torchpq.nn._indexes.ids import is_among
-
-
-def _slots(ids: Tensor) -> Tensor:
-    """A multiplicative hash of 20 bits. Half the values are negative, and index from the end."""
-    return (ids * 5700357409661599243).bitwise_right_shift_(44)
+from torchpq.nn._indexes.ids import hashed, is_among
 
 
 def _table(size: int, places: Tensor) -> Tensor:
@@ -28,7 +23,7 @@ def allowed_rows(allow: Tensor, held: Tensor, id_bound: int, id_map: Tensor | No
     if id_bound > 0:
         return _table(id_bound + 1, allow.clamp(-1, id_bound)).take(held)
     if held.is_cpu and not torch.compiler.is_compiling():  # on a GPU, nonzero would wait
-        is_likely = _table(1 << 20, _slots(allow)).take(_slots(held))
+        is_likely = _table(1 << 20, hashed(allow)).take(hashed(held))
         rows = is_likely.nonzero().flatten()
         return is_likely.index_copy_(0, rows, is_among(held.take(rows), allow))
     return is_among(held, allow)

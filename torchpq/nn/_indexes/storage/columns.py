@@ -41,7 +41,7 @@ def gathered(column: Tensor, rows: Tensor) -> Tensor:
 
 
 def write_rows(rows: Tensor, columns: list[Tensor], values: list[Tensor], id_map: Tensor) -> None:
-    """The first column is the ids."""
+    """The first column is the ids. In a script, the op leaves ``values`` empty."""
     torch.ops.torchpq._write_rows(rows, columns[0], columns[1:], values, id_map)
 
 
@@ -87,8 +87,9 @@ class Columns(nn.ModuleDict):
             super().__setattr__(name, value)
 
     def declare(self, name: str, dtype: torch.dtype, *shape: int) -> None:
-        attach(self, name, Column(blank(name, torch.empty(0, *shape, dtype=dtype), 1)))
-        self.row_bytes += self[name].rows.nbytes
+        spare_row = blank(name, torch.empty(0, *shape, dtype=dtype), 1)
+        attach(self, name, Column(spare_row))
+        self.row_bytes += spare_row.nbytes
 
     @torch.jit.export
     def columns(self) -> dict[str, Tensor]:
@@ -168,7 +169,7 @@ class Columns(nn.ModuleDict):
             self.map_room -= rows.numel() if len(values) > 0 else 0
             if self.map_room < 0 or not self.has_map():
                 self.forget_map()
-        columns = [column.rows for column in self.values()]
+        columns: list[Tensor] = [column.rows for column in self.values()]  # type: ignore[misc]
         if not torch.jit.is_scripting():
             steps = steps_back_for(columns[0])
             if steps is not None:
