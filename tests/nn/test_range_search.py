@@ -160,18 +160,38 @@ def test_memory_follows_the_result(device):
     assert peak < 2 * usual + 100 * offsets[-1]  # a slot for each query and row would be 2 GB
 
 
-def test_a_result_that_cannot_fit_is_refused_early(device, monkeypatch):
+@pytest.mark.parametrize("is_even", [True, False])
+def test_a_result_that_cannot_fit_is_refused_early(is_even, device, monkeypatch):
     index = FlatIndex(1).to(device)
     index.add(torch.rand(2**17, 1))
-    queries = torch.rand(2**22, 1, device=device)
+    queries, thresholds = torch.rand(2**22, 1, device=device), torch.ones(2**22)
+    if not is_even:  # no sample foretells it
+        thresholds[2**16 :] = -1
     # So that the counts need not go on until they fill this machine.
     monkeypatch.setattr("torchpq._arguments.total_memory", lambda device: 2**30)
-    counts = calls_of(index, "_count", monkeypatch)
-    with pytest.raises(torch.OutOfMemoryError, match=r"finds \d+ rows .* pass limit"):
-        index.range_search(queries, 1)
-    assert len(counts) == 1
-    assert counts[0] < len(queries) / 100
+    counts, scans = (calls_of(index, name, monkeypatch) for name in ("_count", "_scan"))
+    with pytest.raises(torch.OutOfMemoryError, match=r"finds \d+ rows or more .* pass limit"):
+        index.range_search(queries, thresholds)
+    assert (len(counts), len(scans)) == ((1, 0) if is_even else (2, 1))
+    assert sum(counts) < len(queries) / 100
     assert len(index.range_search(queries[:600], 1, limit=50)[2]) == 30_000
+
+
+def test_a_script_refuses_a_result_that_cannot_fit(device):
+    index = FlatIndex(1).to(device)
+    index.add(torch.rand(2**21, 1))
+    queries = torch.zeros(1, 1, device=device).expand(2**24, 1)  # beyond any address space
+    with pytest.raises(RuntimeError, match="too many results: pass limit"):
+        torch.jit.script(index).range_search(queries, 1)
+
+
+def test_many_queries_come_in_chunks(device, monkeypatch):
+    index, queries = four_corners(device), torch.zeros(200_000, 2, device=device)
+    thresholds, scans = torch.arange(200_000) % 3 * 100, calls_of(index, "_scan", monkeypatch)
+    offsets, _, ids = index.range_search(queries, thresholds, exclude=thresholds[:, None] // 100)
+    assert len(scans) == 4
+    assert offsets.diff().tolist() == ([0, 2, 3] * 66_667)[:200_000]
+    assert ids.tolist() == [0, 2, 0, 1, 3] * 66_666 + [0, 2]
 
 
 @pytest.mark.parametrize(

@@ -42,12 +42,12 @@ def _for_flat_batch(scope: Scope) -> Scope:
     )
 
 
-def _check_room(found: int, queries: int, device: torch.device) -> None:
+def _check_room(found: int, device: torch.device) -> None:
     size = 28 * found  # at the peak: a score and a row, both twice, or a score, a row and two ids
     if size < 1 << 28:
         return
     if not torch.jit.is_scripting():
-        purpose = f"A range search that finds {found} rows for its first {queries} queries"
+        purpose = f"A range search that finds {found} rows or more"
         check_fits(purpose, size, device, "; pass limit, or a stricter threshold")
     else:  # a script cannot ask how much memory there is, but its errors quote their line
         trial = torch.empty(size, dtype=torch.uint8, device=device)  # too many results: pass limit
@@ -178,6 +178,8 @@ class RangeSearch(Index):
         every = torch.arange(queries.size(0), device=queries.device)
         pairs = 1 << 26 if queries.is_cpu else 1 << 32
         step, first, found = max(64, pairs // max(1, most)), 0, 0
+        if every.numel() > 16 * step:
+            _check_room(self._foretold(queries, thresholds, scope, most), queries.device)
         unsettled, counts = [every[:0]], [every[:0]]
         while first == 0 or first < every.numel():
             step = min(step, 1 << 16)
@@ -190,9 +192,21 @@ class RangeSearch(Index):
                 unsettled.append(some)
                 counts.append(counted)
                 found += int(counted.sum())
-            _check_room(found, first + chunk.numel(), queries.device)
+            _check_room(found, queries.device)
             first, step = first + step, 2 * step
         return torch.cat(unsettled), torch.cat(counts)
+
+    def _foretold(self, queries: Tensor, thresholds: Tensor, scope: Scope, most: int) -> int:
+        """A low estimate of the whole result, from 64 queries that the golden ratio spreads out.
+
+        At most a quarter of all queries find over four times the mean. For this to be too high,
+        three quarters of the sample would have to.
+        """
+        places = torch.arange(64, dtype=torch.float64, device=queries.device) * 0.6180339887498949
+        some = (places.frac() * queries.size(0)).long()
+        own = _scope_of_some(scope, some, self._refines)
+        quartile = int(self._count(queries[some], thresholds[some], own).kthvalue(16).values)
+        return min(quartile, most) * queries.size(0) // 4
 
     def _settle(
         self,
