@@ -225,6 +225,10 @@ def test_the_map_follows_a_move_between_devices(scripted, device):
     assert index.remove(torch.tensor([0])) == 1
     index.to(device).add(vectors(1, 2), torch.tensor([5000]))
     assert index.contains(torch.tensor([0, 3, 5000])).tolist() == [False, True, True]
+    index.shrink()
+    index.add(vectors(1, 2))
+    index.cpu().add(vectors(1, 2))
+    assert index.contains(torch.tensor([5001, 5002, 5003])).tolist() == [True, True, False]
 
 
 def test_a_map_made_in_inference_mode_takes_changes_outside_it(device):

@@ -169,6 +169,8 @@ class Columns(nn.ModuleDict):
             self.map_room -= rows.numel() if len(values) > 0 else 0
             if self.map_room < 0 or not self.has_map():
                 self.forget_map()
+        if torch.jit.is_scripting() and self.id_map.device != rows.device:
+            self.forget_map()  # moving a script moves only its buffers
         columns: list[Tensor] = [column.rows for column in self.values()]  # type: ignore[misc]
         if not torch.jit.is_scripting():
             steps = steps_back_for(columns[0])
