@@ -1,8 +1,9 @@
 """Times named workloads, each after checking its result.
 
-Rows: S search, T search at a high recall, F under a filter, H Hamming, E encode, D decode, B build,
-N l2norm and A argmax on CUDA; C on the CPU. A prefix selects its family (S, C5). With no names, all
-rows of the default device run. T1 to T5 run cuVS beside them wherever it can be imported.
+Rows: S search, T search at a high recall, F under a filter, U updates, H Hamming, E encode,
+D decode, B build, N l2norm and A argmax on CUDA; C on the CPU. A prefix selects its family (S, C5).
+With no names, all rows of the default device run. T1 to T5 run cuVS beside them wherever it can be
+imported.
 
 Studies, on the GPU if there is one:
   sweep, scalars    one size at a time, for PQ and for scalar codes
