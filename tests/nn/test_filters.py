@@ -324,6 +324,19 @@ def test_a_graph_takes_new_filter_values(how, kind, allow, device, tmp_path):
     assert counter.frame_count == (how == "compile")
 
 
+@pytest.mark.slow
+def test_inductor_takes_new_filter_values(device, tmp_path):
+    model, example = Shop(labelled("scalar-ivf-ip", device)), shop_arguments(6, 1, "ids", device)
+    sizes = [dict.fromkeys(range(x.dim()), torch.export.Dim.AUTO) for x in example]
+    program = torch.export.export(model, example, dynamic_shapes=sizes)
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    for graph in (torch._inductor.aoti_load_package(path), compiled):
+        for batch, seed in ((7, 2), (9, 3)):
+            arguments = shop_arguments(batch, seed, "ids", device)
+            torch.testing.assert_close(tuple(graph(*arguments)), model(*arguments))
+
+
 @pytest.mark.parametrize("how", ["function", "frozen trace", "frozen script"])
 def test_a_graph_that_holds_the_fields_as_constants_runs_again(how, device):
     index, arguments = labelled("ivf", device), shop_arguments(6, 1, "each", device)

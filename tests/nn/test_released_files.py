@@ -55,6 +55,16 @@ def test_the_files_of_version_2_open(name, device):
         torch.testing.assert_close(module(stored["input"]), stored["output"])
 
 
+def test_the_files_of_an_index_with_fields_open(device):
+    stored = torch.load(CHECKPOINTS / "Fields.v2.pickle.pt", device, weights_only=False)
+    script = torch.jit.load(str(CHECKPOINTS / "Fields.v2.script.pt"), device)
+    queries, filters = stored["input"], stored["filters"]
+    for module in (stored["module"], from_state_dict(stored["state"]), script):
+        torch.testing.assert_close(module(queries, **filters), stored["output"])
+        torch.testing.assert_close(module.range_search(queries, 40.0, **filters), stored["range"])
+        assert_same(module.get_fields(stored["output"][1]), stored["fields"])
+
+
 @every_class
 def test_states_open_and_answer_as_corrected(name, device):
     stored = torch.load(CHECKPOINTS / f"{name}.v1.pt", device, weights_only=True)

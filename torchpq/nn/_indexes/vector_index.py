@@ -283,6 +283,8 @@ class VectorIndex(RangeSearch):
             self._refinement() if self._refines else (None, None, None)
         )
         if scope is None:
+            if not torch.jit.is_scripting():  # Python would take time to pass the defaults
+                return lists, (self._metric, None, rotation, refine, *second)  # type: ignore[return-value]
             no_filter = None, None, None, None, False, False
             return lists, (self._metric, None, rotation, refine, *second, *no_filter)
         # In a script, torch's stable ABI takes the tensors out of a list that an op is given.
