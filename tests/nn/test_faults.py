@@ -81,6 +81,7 @@ def remove_then_add(index):
 CHANGES = {
     "two in one": remove_then_add,
     "add a few": lambda index: index.add(vectors(3, 5)),
+    "add one": lambda index: index.add(vectors(1, 5)[0]),
     "replace and grow": lambda index: index.add(vectors(400, 5), torch.arange(400), True),
     "remove": lambda index: index.remove(torch.arange(100)),
     "reset": lambda index: index.reset(),

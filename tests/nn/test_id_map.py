@@ -27,6 +27,7 @@ from nn.test_faults import Interrupt
 from nn.test_updates import held_bytes
 from torchpq import _inputs
 from torchpq.nn import FlatIndex, IVFFlatIndex, IVFPQIndex, IVFSQIndex, PQIndex, from_state_dict
+from torchpq.nn._indexes.storage.direct import appended_directly
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 dense_or_hashed = pytest.mark.parametrize(
@@ -160,6 +161,29 @@ def test_small_changes_take_few_calls_whatever_the_columns(fields, device):
         with Calls() as replacing:
             index.add(x[:100], ids[:100], replace=True)
         assert len(replacing.names) <= 26, replacing.names
+
+
+@pytest.mark.parametrize("kind", ["flat", "ivf-ip", "ivf-rotate-refine"])
+def test_few_rows_land_alike_with_a_transaction_and_without(kind, device, monkeypatch):
+    direct, nested, outcomes = filled(kind, device), filled(kind, device), []
+
+    def noted(*arguments):
+        outcomes.append(appended_directly(*arguments))
+        return outcomes[-1]
+
+    monkeypatch.setattr("torchpq.nn._indexes.index.appended_directly", noted)
+    for turn in range(150):
+        x = vectors(1 + turn % 8, turn, device)
+        ids = None if turn % 2 else 10**6 * (150 - turn) + torch.arange(len(x))
+        added = direct.add(x, ids)
+        with nested._editing():
+            assert_same(nested.add(x, ids), added)
+        assert direct.contains(added).all()
+    assert 50 < sum(outcomes[::2]) < 150
+    assert not any(outcomes[1::2])
+    assert_same(list(direct.buffers()), list(nested.buffers()))
+    assert_same(direct.state_dict(), nested.state_dict())
+    assert direct.ntotal == nested.ntotal
 
 
 @main_kinds

@@ -14,6 +14,7 @@ from torchpq.nn._indexes.filters import Scope, scope_of
 from torchpq.nn._indexes.ids import ids_after, range_of_new
 from torchpq.nn._indexes.members import attach
 from torchpq.nn._indexes.storage.columns import is_capturing
+from torchpq.nn._indexes.storage.direct import appended_directly
 from torchpq.nn._indexes.storage.lists import Storage, share_of
 from torchpq.nn._indexes.storage.saved import read_rows
 from torchpq.nn._state.changes import Transaction
@@ -238,17 +239,9 @@ class Index(Module):
         of each field for each vector, or one for all. A failed call changes nothing.
         """
         if not torch.jit.is_scripting():
-            return self._change(self._add, as_array("x", x), ids, replace, progress, fields)
-        return self._add(x, ids, replace, progress, fields)
-
-    def _add(
-        self,
-        x: Array,
-        ids: Array | None,
-        replace: bool,
-        progress: bool | None,
-        fields: dict[str, Array] | None,
-    ) -> Tensor:
+            if torch.compiler.is_dynamo_compiling():
+                return torch.compiler.disable(Index.add)(self, x, ids, replace, progress, fields)
+            x = as_array("x", x)
         self._check_intact()
         shape = list(x.shape)
         self._check_input("x", shape, dtype_of(x))
@@ -258,8 +251,9 @@ class Index(Module):
             values = self._field_entries(fields, shape[:-1], True)
         lists, columns = self._encoded(x if len(shape) == 2 else x.reshape(-1, shape[-1]), progress)
         columns.update(values)
-        new_ids = self._store(lists, columns, given, stale, largest)
-        return new_ids if len(shape) == 2 else new_ids.view(shape[:-1])
+        if not torch.jit.is_scripting():  # nothing has changed so far
+            return self._store_eagerly(lists, columns, shape[:-1], given, stale, largest)
+        return self._store(lists, columns, shape[:-1], given, stale, largest)
 
     def _encoded(self, x: Array, progress: bool | None) -> tuple[Tensor, dict[str, Tensor]]:
         """``_rows_for`` all of ``x [N, ...]``, a chunk at a time."""
@@ -272,7 +266,8 @@ class Index(Module):
         whole: dict[str, Tensor] = {}
         for at in chunk_starts(x, step, "adding", progress):
             lists, columns = self._rows_for(chunk_at(x, at, step, device), at)
-            columns["lists"] = lists if count <= step else self._storage.narrowed(lists)
+            is_many = count > share_of(count, lists)  # as _store widens only shares
+            columns["lists"] = self._storage.narrowed(lists) if is_many else lists
             for name, part in columns.items():
                 if count <= step:
                     whole[name] = part
@@ -286,7 +281,8 @@ class Index(Module):
         """Stores rows that were encoded elsewhere, in an index that has no other column."""
         lists = codes.new_zeros(len(codes)) if lists is None else lists
         with self._editing():
-            self._store(lists.int(), {"codes": codes}, *self._claim(ids, [len(codes)], False))
+            shape = [len(codes)]
+            self._store(lists.int(), {"codes": codes}, shape, *self._claim(ids, shape, False))
 
     def _claim(
         self, ids: Array | None, shape: list[int], replace: bool
@@ -323,15 +319,34 @@ class Index(Module):
             )
         return rows.sort().values[counts[1] :]
 
-    def _store(
+    def _store_eagerly(
         self,
         lists: Tensor,
         columns: dict[str, Tensor],
+        shape: list[int],
         given: Tensor | None,
         stale: Tensor | None,
         largest: int,
     ) -> Tensor:
-        """Takes what ``_encoded`` and ``_claim`` return, and returns the ids of the new rows."""
+        """``_store``, all or nothing."""
+        storage, count = self._storage, lists.numel()
+        if stale is None and 0 < count <= 8:
+            ids = ids_after(storage.largest_id, count, lists) if given is None else given.clone()
+            columns["ids"], ids = ids, ids if len(shape) == 1 else ids.view(shape)
+            if appended_directly(self, storage, lists, columns, largest):
+                return ids
+        return self._change(self._store, lists, columns, shape, given, stale, largest)
+
+    def _store(
+        self,
+        lists: Tensor,
+        columns: dict[str, Tensor],
+        shape: list[int],
+        given: Tensor | None,
+        stale: Tensor | None,
+        largest: int,
+    ) -> Tensor:
+        """Takes what ``_encoded`` and ``_claim`` return, and returns the new ids in ``shape``."""
         storage, count, last_id = self._storage, lists.size(0), self._storage.largest_id
         if stale is not None:
             storage.delete(stale)
@@ -340,7 +355,7 @@ class Index(Module):
             ids = ids_after(last_id, count, lists) if given is None else given.clone()
             columns["ids"] = ids
             if count > 0:
-                storage.append(lists if lists.dtype == torch.int32 else lists.int(), columns)
+                storage.append(lists, columns)
         else:  # room for all at once, so that where a row lands does not depend on the shares
             storage.make_room(lists.bincount(minlength=storage.ends.numel()))
             for at in range(0, count, step):
@@ -354,7 +369,7 @@ class Index(Module):
             ids = ids_after(last_id, count, lists) if given is None else given.clone()
         storage.largest_id = largest
         self._recount()
-        return ids
+        return ids.view(shape)
 
     def _recount(self) -> None:
         if not torch.jit.is_scripting():
@@ -400,7 +415,7 @@ class Index(Module):
             return torch.compiler.disable(self._change)(change, *arguments)
         storage = self._storage
         storage.note_sharing()
-        tables = [column._buffers for column in storage._modules.values()]  # type: ignore[union-attr]
+        tables = [column._buffers for column in storage.values()]
         tables += storage._buffers, storage.__dict__, self.__dict__
         with Transaction(
             tables, torch.is_inference_mode_enabled() and self._was_made_in_inference()

@@ -57,6 +57,10 @@ class Transaction:
             table.update(entries)
 
 
+def is_in_transaction() -> bool:
+    return _innermost.get() is not None
+
+
 def steps_back_for(tensor: Tensor) -> list[Callable[[], Any]] | None:
     """Where to add a step that undoes a write to ``tensor``, before the write. A tensor that the
     transaction did not begin with needs none."""
