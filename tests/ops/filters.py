@@ -32,7 +32,7 @@ TESTS = {
 }
 KINDS = ["pq", "points", "scalar8", "scalar4", "bits"]
 SHAPES = [(kind, lists) for kind in KINDS for lists in (0, 24) if (kind, lists) != ("bits", 24)]
-DIM, REACH = 16, 40
+REACH = 40
 
 
 @dataclass(frozen=True)
@@ -63,37 +63,40 @@ class Filter:
         return replace(self, where=where, exclude=own(self.exclude))
 
 
-def _stored(kind, rows, code_bytes):
+def _stored(kind, rows, dim, code_bytes):
     """The op's name for the kind, its arguments that hold the rows, and what those stand for."""
     if kind == "bits":
         codes = random_bytes(rows, code_bytes)
         return "bits", {"codes": codes}, codes
     if kind == "points":
-        points = integers(rows, DIM, reach=REACH)
+        points = integers(rows, dim, reach=REACH)
         return "points", {"points": points}, points
     if kind == "pq":
-        codebook, codes = integers(4, 256, DIM // 4, reach=REACH), random_bytes(rows, 4)
+        codebook, codes = integers(4, 256, dim // 4, reach=REACH), random_bytes(rows, 4)
         points = reference.pq_decode(codes, codebook)
         return "pq_codes", {"codebook": codebook, "codes": codes}, points
     bits = int(kind[-1])
-    codes = random_bytes(rows, DIM * bits // 8)
+    codes = random_bytes(rows, dim * bits // 8)
     scales = torch.randint(1, 3, (rows,)).float() * (0.5 if bits == 8 else 4)
-    points = reference.sq_decode(codes, scales, DIM, bits)
+    points = reference.sq_decode(codes, scales, dim, bits)
     return "scalar_codes", {"codes": codes, "scales": scales, "bits": bits}, points
 
 
 class Index:
     """On the CPU, with its queries. It is flat if it has no `lists`."""
 
-    def __init__(self, kind, lists, queries, rows=3000, metric="l2", nprobe=3, code_bytes=8):
+    def __init__(
+        self, kind, lists, queries, rows=3000, metric="l2", nprobe=3, dim=16, code_bytes=8
+    ):
         self.kind, self.metric, self.nprobe, self.rows = kind, metric, nprobe, rows
-        self.name, self.stored, self.points = _stored(kind, rows, code_bytes)
+        self.dim = dim
+        self.name, self.stored, self.points = _stored(kind, rows, dim, code_bytes)
         self.ids = 3 * torch.randperm(rows) + 2**40
         self.count = rows - rows // 50
         self.centroids, self.bounds = None, torch.tensor([[0], [self.count]])
-        self.queries = integers(4 * queries + 20, DIM, reach=REACH)
+        self.queries = integers(4 * queries + 20, self.dim, reach=REACH)
         if lists:
-            self.centroids = integers(lists, DIM, reach=REACH if lists < 50 else 8 * REACH)
+            self.centroids = integers(lists, self.dim, reach=REACH if lists < 50 else 8 * REACH)
             self.bounds = torch.stack(make_lists("ragged", lists, rows))
             self.queries = self.queries[(self.list_costs().sort().values.diff() > 0).all(1)]
         self.queries = self.queries[:queries]
@@ -102,11 +105,11 @@ class Index:
         self.fine = {}
 
     def add_vectors(self, bits):
-        values = integers(self.rows, DIM, reach=REACH)
+        values = integers(self.rows, self.dim, reach=REACH)
         self.fine = {
             "vectors": values.half() if bits == 16 else values.char().view(torch.uint8),
             "vector_scales": torch.randint(1, 3, (self.rows,)).float(),
-            "vector_center": integers(DIM),
+            "vector_center": integers(self.dim),
         }
         return self
 
@@ -154,7 +157,7 @@ class Index:
 
     def scores(self, where, k, device, refines_all=False):
         """[Q, N], NaN for the rows that a query may not find."""
-        probes, offsets = self.probes(where, k), torch.zeros(self.bounds.shape[1], DIM)
+        probes, offsets = self.probes(where, k), torch.zeros(self.bounds.shape[1], self.dim)
         points = self.points
         if refines_all:
             points = reference.fine_values(self.fine["vectors"], self.fine["vector_scales"])

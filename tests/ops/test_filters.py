@@ -197,7 +197,8 @@ def test_refining_all_rows_probes_by_the_rotated_queries(device):
 def test_refinement_in_batches_keeps_each_query_with_its_values(device):
     """The candidates of all queries do not fit the scratch memory at once."""
     index = Index("bits", 0, 400, rows=40_000).add_vectors(8)
-    where = Filter([index.tenants(500)], exclude=drawn(index.ids, 400, 3000))
+    where = Filter([index.tenants(1000), index.share(0.9)], exclude=drawn(index.ids, 400, 3000))
+    where.where[0][2][-20:] = 5
     search = index.op("search")
     batched = search(**index.arguments(where, device, k=10, refine=4000))
     assert_within(batched, search(**index.arguments(where, device, k=10, refine=100)))
@@ -277,6 +278,43 @@ def test_each_cpu_method(kind, method, lists, metric, cpu_backend):
 
 
 @every_metric
+@pytest.mark.parametrize("dim", [16, 100])
+@pytest.mark.parametrize(
+    ("kind", "method"), [pair for pair in CPU_METHODS[:8] if "lookup" not in pair]
+)
+def test_a_cpu_method_keeps_to_the_rows_that_a_query_chooses(
+    kind, method, dim, metric, cpu_backend
+):
+    """With and without gaps in the tile, beside queries that take all of it."""
+    index = Index(kind, 6, 20, 4000, metric, dim=dim)
+    column, test, values = index.share(0.1)
+    values[::4], values[1] = 0.9, 0.002
+    for mask in (None, torch.rand(4000) < 0.6):
+        where = Filter([(column, test, values)], mask, index.ids[::9])
+        assert index.check_search(where, "cpu", method=method)["chosen"]
+        assert index.check_count(where, "cpu", method=method)["chosen"]
+
+
+@pytest.mark.parametrize("widens", [False, True])
+@every_shape
+def test_many_queries_of_one_tenant(kind, lists, widens, device):
+    index = Index(kind, lists, 60, metric="ip").add_vectors(8)
+    column, test, values = index.tenants(3)
+    values[::7, 0] = torch.arange(2, 11)  # These have few queries each, or no rows.
+    shops = torch.randint(2, (3000,)).float(), "==", torch.arange(60.0)[:, None] % 2
+    where = Filter(
+        [index.share(0.7), (column, test, values), shops], None, index.best_ids(20), widens
+    )
+    for counts in (
+        index.check_search(where, device),
+        index.check_search(where, device, refine=3),
+        index.check_count(where, device),
+        index.check_count(where, device, refines_all=True),
+    ):
+        assert device != "cpu" or counts["tenants"] > 3
+
+
+@every_metric
 @every_shape
 def test_the_cpu_scores_a_few_passing_rows_without_a_scan(kind, lists, metric, cpu_backend):
     index = Index(kind, lists, 12, 5000, metric)
@@ -291,8 +329,8 @@ def test_the_cpu_scores_a_few_passing_rows_without_a_scan(kind, lists, metric, c
 @flat_and_inverted
 def test_the_cpu_finds_the_tenants_of_a_batch_in_one_pass(lists, method):
     index = Index("scalar8", lists, 90)
-    column, test, values = index.tenants(60)
-    column[::3], values[::9] = 0, 0  # too common for that
+    column, test, values = index.tenants(200)
+    column[::3], values[::30] = 0, 0  # too common for that
     where = Filter([index.share(0.9, True), (column, test, values), index.share(0.7)])
     counts = index.check_search(where, "cpu", method=method)
     assert counts["posted"] == (values != 0).sum()

@@ -8,15 +8,9 @@ namespace {
 
 constexpr int64_t kStretchWords = 24;
 
-void list_rows(int64_t first_word, std::span<const Word> words, uint64_t occupied,
-               std::vector<uint32_t>& rows) {
+void list_rows(int64_t first_word, std::span<const Word> words, std::vector<uint32_t>& rows) {
   std::array<uint32_t, kStretchWords * kWordRows + kLanes> own;
-  uint32_t* end = own.data();
-  for (; occupied != 0; occupied &= occupied - 1) {
-    const int i = std::countr_zero(occupied);
-    end = append_rows(end, first_word + i, words[i]);
-  }
-  rows.insert(rows.end(), own.data(), end);
+  rows.insert(rows.end(), own.data(), append_rows(own.data(), first_word, words));
 }
 
 }  // namespace
@@ -36,7 +30,7 @@ void Census::add(int64_t list, std::span<const uint32_t> queries,
 
   std::array<Passing::Part, kMostQueries> parts;
   for (size_t i = 0; i < queries.size(); ++i) parts[i] = {list, 0, std::ssize(passing[i].rows)};
-  const int64_t most = listed.most_rows(scanned);
+  const int64_t most = listed.most_rows(scanned, own.cycles_per_row());
   const Range all = words_of(rows);
   const double most_per_word = static_cast<double>(most) / static_cast<double>(all.size());
   int64_t open = std::ssize(queries);
@@ -54,14 +48,12 @@ void Census::add(int64_t list, std::span<const uint32_t> queries,
       std::array<Word, kStretchWords> copy = common;
       const std::span words = std::span(copy).first(size);
       for (const RowTest& test : own.conditions()) test.narrow(queries[i], first, words);
-      uint64_t occupied = 0;
-      for (int64_t w = 0; w < size; ++w) {
-        part.count += std::popcount(words[w]);
-        occupied |= uint64_t{words[w] != 0} << w;
-      }
-      if (part.first == Passing::kNotListed || occupied == 0) continue;
+      int64_t found = 0;
+      for (const Word word : words) found += std::popcount(word);
+      part.count += found;
+      if (part.first == Passing::kNotListed || found == 0) continue;
       if (part.count <= allowed) {
-        list_rows(first, words, occupied, passing[i].rows);
+        list_rows(first, words, passing[i].rows);
       } else {
         passing[i].rows.resize(std::exchange(part.first, Passing::kNotListed));
         open -= must_count ? 0 : 1;

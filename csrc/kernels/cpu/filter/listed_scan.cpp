@@ -12,23 +12,31 @@ ListedScan::ListedScan(const CpuContext& context, const Search& args, RowMemory 
                        std::span<Method* const> methods)
     : memory_(memory),
       method_(*std::ranges::find_if(methods, &Method::serves)),
-      queries_per_scan_(std::min<int64_t>(args.count, 16)) {
+      queries_(static_cast<double>(args.count)) {
   method_->make_ready(context);
   const Cycles own = method_->cycles();
   const double fetching = 30 + static_cast<double>(memory.row_bytes) / 4;
   cycles_per_row_ = fetching + own.per_row + own.per_pair + own.per_query / 4;
   if (is_preferred("listed")) return;
   for (const Method* method : methods) {
+    if (!method->serves()) continue;
     scans_.push_back(method->cycles());
-    if (method->serves() && is_preferred(method->name())) cycles_per_row_ = kForever;
+    if (is_preferred(method->name())) cycles_per_row_ = kForever;
   }
 }
 
-int64_t ListedScan::most_rows(int64_t scanned) const {
-  double cycles = kForever;
-  for (const Cycles& scan : scans_) cycles = std::min(cycles, scan.of(scanned, queries_per_scan_));
-  const double rows = cycles / static_cast<double>(queries_per_scan_) / cycles_per_row_;
-  return static_cast<int64_t>(std::min(rows, static_cast<double>(scanned)));
+// Where few rows pass, most queries probe the list, and they share the work for each row.
+int64_t ListedScan::most_rows(int64_t scanned, double testing) const {
+  const auto all = static_cast<double>(scanned);
+  double rows = all;
+  for (const Cycles& scan : scans_) {
+    const double fixed = scan.per_query + all * scan.per_row / queries_;
+    rows = std::min(rows, (fixed + all * scan.per_pair) / cycles_per_row_);
+    if (queries_ >= kQueriesToChoose && scan.per_chosen_row < cycles_per_row_) {
+      rows = std::min(rows, (fixed + all * testing) / (cycles_per_row_ - scan.per_chosen_row));
+    }
+  }
+  return static_cast<int64_t>(rows);
 }
 
 void ListedScan::run(Workspace& workspace, int64_t first_query, uint32_t query,

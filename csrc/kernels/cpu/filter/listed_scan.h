@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/search/driver.h"
+#include "kernels/cpu/simd/vector.h"
 
 namespace torchpq::TORCHPQ_SET {
 
@@ -12,7 +13,8 @@ struct Passing {
   struct Part {
     int64_t list;
     int64_t count;
-    int64_t first;  // its place in `rows`, or kNotListed if the list is to be scanned
+    int64_t first;       // its place in `rows`, or kNotListed if the list is to be scanned
+    float score = kNan;  // of the list's centroid, if it was ranked
   };
 
   void clear() {
@@ -37,8 +39,9 @@ class ListedScan {
   ListedScan(const CpuContext& context, const Search& args, RowMemory memory,
              std::span<Method* const> methods);
 
-  // The most rows worth listing, of a list whose scan would take in `scanned`.
-  int64_t most_rows(int64_t scanned) const;
+  // The most rows worth listing, of a list whose scan would take in `scanned`, and spend
+  // `testing` cycles on the conditions of each.
+  int64_t most_rows(int64_t scanned, double testing) const;
 
   // Offers the rows of the parts that are listed.
   void run(Workspace& workspace, int64_t first_query, uint32_t query, const Passing& passing,
@@ -48,7 +51,7 @@ class ListedScan {
   RowMemory memory_;
   Method* method_;
   std::vector<Cycles> scans_;
-  int64_t queries_per_scan_;
+  double queries_;
   double cycles_per_row_;
 };
 

@@ -36,6 +36,12 @@ class OwnTests {
   // The cheapest first.
   std::span<const RowTest> conditions() const { return conditions_; }
 
+  double cycles_per_row() const {
+    double cycles = 0;
+    for (const RowTest& test : conditions_) cycles += test.cycles_per_row();
+    return cycles;
+  }
+
   // Padding aside.
   int64_t excluded_ids(int64_t query) const {
     if (!exclusion_) return 0;
@@ -45,16 +51,10 @@ class OwnTests {
     return std::count_if(ids, ids + exclusion.width, [](int64_t id) { return id >= 0; });
   }
 
-  // These two take rows or keys, as RowTest::keep does.
-  template <class Entry>
-  std::span<Entry> meeting_conditions(int64_t query, std::span<Entry> entries) const {
-    for (const RowTest& test : conditions_) entries = test.keep(query, entries);
-    return entries;
-  }
-
+  // Takes rows or keys, as RowTest::keep does.
   template <class Entry>
   std::span<Entry> passing(int64_t query, std::span<Entry> entries) const {
-    entries = meeting_conditions(query, entries);
+    for (const RowTest& test : conditions_) entries = test.keep(query, entries);
     return exclusion_ ? exclusion_->keep(query, entries) : entries;
   }
 

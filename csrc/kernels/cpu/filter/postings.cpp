@@ -60,11 +60,14 @@ std::vector<uint32_t> Postings::entries_of(uint32_t query) const {
 }
 
 bool Postings::find(uint32_t query, Passing& passing) const {
-  constexpr int64_t kRarity = 16;
+  constexpr double kCyclesPerPosting = 25;
   const std::vector<uint32_t> entries = entries_of(query);
   int64_t count = 0;
   for (const uint32_t entry : entries) count += ends_[entry] - ends_[entry - 1];
-  if (count > census_.lists.rows / kRarity) return false;
+  const double testing = census_.own.cycles_per_row();
+  if (static_cast<double>(count) * kCyclesPerPosting >
+      static_cast<double>(census_.lists.rows) * testing)
+    return false;
   tally("posted");
 
   const Buffer<Key> memory(2 * count + kKeyPadding);
@@ -88,7 +91,7 @@ bool Postings::find(uint32_t query, Passing& passing) const {
     const uint32_t list = key_cost(keys[first]);
     while (last < passing.total && key_cost(keys[last]) == list) ++last;
     const int64_t scanned = rows_of(census_.lists, list).size();
-    const bool is_listed = last - first <= census_.listed.most_rows(scanned);
+    const bool is_listed = last - first <= census_.listed.most_rows(scanned, testing);
     passing.parts.push_back({list, last - first, is_listed ? first : Passing::kNotListed});
   }
   passing.rows.resize(keys.size());

@@ -27,7 +27,7 @@ bool Router::may_post(const Search& args) {
 }
 
 int64_t Router::bytes_per_query(const Search& args) {
-  constexpr int64_t kBytesPerList = 24;  // here and in a Plan
+  constexpr int64_t kBytesPerList = 32;  // here and in a Plan
   int64_t posted = 0;
   for (const Condition& condition : args.filter.conditions) {
     if (!condition.is_shared) posted = std::max(posted, Postings::bytes_per_query(condition));
@@ -55,17 +55,20 @@ Router::Router(const CpuContext& context, const Search& args, int64_t dim, const
   if (!queries.empty()) search_all_lists(queries);
 
   for (const auto& lists : to_scan_) nprobe_ = std::max(nprobe_, std::ssize(lists));
-  probes_ = Buffer<int64_t>(batch.size() * nprobe_);
-  for_each_item(context, batch.size(), nprobe_, [&](int64_t query) {
-    int64_t* own = &probes_[query * nprobe_];
-    std::fill(std::ranges::copy(to_scan_[query], own).out, own + nprobe_, -1);
+  probes_ = {Buffer<int64_t>(batch.size() * nprobe_), Buffer<float>(batch.size() * nprobe_)};
+  for_each_item(context, batch.size(), 2 * nprobe_, [&](int64_t query) {
+    int64_t* lists = &probes_.lists[query * nprobe_];
+    std::fill(std::ranges::transform(to_scan_[query], lists, &Probe::list).out, lists + nprobe_,
+              -1);
+    std::ranges::transform(to_scan_[query], &probes_.scores[query * nprobe_], &Probe::score);
   });
 }
 
 Lists Router::lists() const {
   Lists lists = args_.lists;
   lists.nprobe = nprobe_;
-  lists.probes = probes_.data();
+  lists.probes = probes_.lists.data();
+  lists.probe_scores = probes_.scores.data();
   return lists;
 }
 
@@ -78,7 +81,7 @@ Metric Router::ranking_metric() const {
 }
 
 // (queries, width), as a search without a filter would choose them.
-Buffer<int64_t> Router::best_lists(const Queries& queries, int64_t width) const {
+Router::Ranking Router::best_lists(const Queries& queries, int64_t width) const {
   const int64_t count = std::ssize(queries);
   const float* vectors = vector_of(0);
   const Buffer<float> gathered(count < batch_.size() ? count * dim_ : 0);
@@ -87,12 +90,11 @@ Buffer<int64_t> Router::best_lists(const Queries& queries, int64_t width) const 
       std::copy_n(vector_of(queries[i]), dim_, &gathered[i * dim_]);
     vectors = gathered.data();
   }
-  const Buffer<float> scores(count * width);
-  Buffer<int64_t> lists(count * width);
-  const TopK top{width, scores.data(), lists.data()};
+  Ranking best{Buffer<int64_t>(count * width), Buffer<float>(count * width)};
+  const TopK top{width, best.scores.data(), best.lists.data()};
   search_strided(context_, {vectors, count, ranking_metric(), {args_.lists.count}, top},
                  {{args_.filter.centroids, Dtype::kFloat32}, dim_}, dim_);
-  return lists;
+  return best;
 }
 
 // Ranks ever more lists for the queries that have not found enough rows. Returns those that are on
@@ -101,13 +103,14 @@ Router::Queries Router::walk_best_lists(Queries queries) {
   const int64_t lists = args_.lists.count;
   Queries far;
   for (int64_t width = std::min(lists, args_.lists.nprobe * 3 / 2 + 4); !queries.empty();) {
-    const Buffer<int64_t> best = best_lists(queries, width);
+    const Ranking best = best_lists(queries, width);
     std::vector<int64_t> wanted(queries.size());
     const int64_t cycles = width * (100 + args_.lists.rows / lists);
     for_each_range(context_, std::ssize(queries), cycles, [&](Range own) {
       Workspace workspace{{}, std::vector<Passing>(1)};
       for (int64_t i = own.begin; i < own.end; ++i) {
-        wanted[i] = walk(queries[i], std::span(&best[i * width], width), workspace);
+        wanted[i] = walk(queries[i], std::span(&best.lists[i * width], width),
+                         &best.scores[i * width], workspace);
       }
     });
     Queries again;
@@ -124,7 +127,8 @@ Router::Queries Router::walk_best_lists(Queries queries) {
 }
 
 // Returns 0 if the query has all its lists now, or else how many to rank for it next.
-int64_t Router::walk(uint32_t query, std::span<const int64_t> best, Workspace& workspace) {
+int64_t Router::walk(uint32_t query, std::span<const int64_t> best, const float* scores,
+                     Workspace& workspace) {
   int64_t held = 0;
   for (const int64_t list : best.first(args_.lists.nprobe)) {
     if (list >= 0) held += rows_of(args_.lists, list).size();
@@ -135,9 +139,12 @@ int64_t Router::walk(uint32_t query, std::span<const int64_t> best, Workspace& w
 
   Passing& passing = workspace.passing[0];
   passing.clear();
-  for (const int64_t list : best) {
+  for (size_t rank = 0; rank < best.size(); ++rank) {
+    const int64_t list = best[rank];
     if (list < 0) return INT64_MAX;  // The others score NaN.
     census_.add(list, {&query, 1}, {&passing, 1});
+    if (!passing.parts.empty() && passing.parts.back().list == list)
+      passing.parts.back().score = scores[rank];
     if (passing.total < need) continue;
     take(query, passing, workspace);
     return 0;
@@ -201,12 +208,20 @@ void Router::keep_best_lists(uint32_t query, Passing& passing) const {
   if (passing.total <= needs_[query]) return;
   const int64_t count = std::ssize(passing.parts);
   const Buffer<Key> keys(count + kKeyPadding);
+  constexpr int64_t kAtOnce = 4;  // so that their sums overlap
   with_metric(ranking_metric(), [&](auto metric) {
-    for (int64_t i = 0; i < count; ++i) {
-      const float* centroid = args_.filter.centroids + passing.parts[i].list * dim_;
-      const float score = score_of<metric()>(vector_of(query), centroid, dim_);
-      const float cost = metric() == Metric::kL2 ? score : 0 - score;
-      keys[i] = make_key(std::isnan(cost) ? key_cost(kNoKey) : ordered_bits(cost), i);
+    for (int64_t first = 0; first < count; first += kAtOnce) {
+      std::array<const float*, kAtOnce> centroids;
+      for (int64_t i = 0; i < kAtOnce; ++i) {
+        centroids[i] =
+            args_.filter.centroids + passing.parts[std::min(first + i, count - 1)].list * dim_;
+      }
+      const auto scores = scores_of<metric()>(vector_of(query), centroids, dim_);
+      for (int64_t i = first; i < std::min(first + kAtOnce, count); ++i) {
+        const float score = passing.parts[i].score = scores[i - first];
+        const float cost = metric() == Metric::kL2 ? score : 0 - score;
+        keys[i] = make_key(std::isnan(cost) ? key_cost(kNoKey) : ordered_bits(cost), i);
+      }
     }
   });
   const Buffer<Key> sorted(count);
@@ -222,7 +237,8 @@ void Router::keep_best_lists(uint32_t query, Passing& passing) const {
 void Router::take(uint32_t query, const Passing& passing, Workspace& workspace) {
   census_.listed.run(workspace.listed, batch_.begin, query, passing, leaders_);
   for (const Passing::Part& part : passing.parts) {
-    if (part.first == Passing::kNotListed) to_scan_[query].push_back(part.list);
+    if (part.first == Passing::kNotListed)
+      to_scan_[query].push_back({static_cast<uint32_t>(part.list), part.score});
   }
 }
 

@@ -24,6 +24,16 @@ class Router {
  private:
   using Queries = std::vector<uint32_t>;
 
+  struct Ranking {
+    Buffer<int64_t> lists;
+    Buffer<float> scores;
+  };
+
+  struct Probe {
+    uint32_t list;
+    float score;
+  };
+
   // One thread's working memory.
   struct Workspace {
     ListedScan::Workspace listed;
@@ -32,9 +42,10 @@ class Router {
 
   const float* vector_of(uint32_t query) const;
   Metric ranking_metric() const;
-  Buffer<int64_t> best_lists(const Queries& queries, int64_t width) const;
+  Ranking best_lists(const Queries& queries, int64_t width) const;
   Queries walk_best_lists(Queries queries);
-  int64_t walk(uint32_t query, std::span<const int64_t> best, Workspace& workspace);
+  int64_t walk(uint32_t query, std::span<const int64_t> best, const float* scores,
+               Workspace& workspace);
   void post_if_cheaper_than(double queries);
   void search_all_lists(const Queries& queries);
   bool take_posted(uint32_t query, Workspace& workspace);
@@ -48,10 +59,10 @@ class Router {
   Leaders& leaders_;
   Census census_;
   std::optional<Postings> postings_;
-  std::vector<int64_t> needs_;                  // how many rows must pass for each query
-  std::vector<std::vector<uint32_t>> to_scan_;  // each query's lists
+  std::vector<int64_t> needs_;               // how many rows must pass for each query
+  std::vector<std::vector<Probe>> to_scan_;  // each query's lists
   int64_t nprobe_ = 0;
-  Buffer<int64_t> probes_;  // (queries, nprobe): the same, padded
+  Ranking probes_;  // (queries, nprobe): the same, padded
 };
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -1,6 +1,6 @@
 #include "kernels/cpu/filter/row_test.h"
 
-#include "kernels/cpu/simd/vector.h"
+#include "kernels/cpu/simd/transpose.h"
 
 namespace torchpq::TORCHPQ_SET {
 namespace {
@@ -15,28 +15,29 @@ bool is_hashed(const Condition& condition) { return condition.width > kShortSet;
 
 // Each lane gathers the bits of its own rows, so that lanes are combined once and not per vector.
 template <class T, class Predicate>
-Word test_word(const T* column, const Predicate& passes) {
+[[gnu::always_inline]] inline Word test_word(const T* column, const Predicate& passes) {
   using Bits = std::conditional_t<sizeof(T) == 4, U32, U64>;
   constexpr int64_t kOwnLanes = kLanesOf<Bits>;
   constexpr int64_t kRowsAtOnce = 8 * sizeof(T);
   Bits lane_bits{};
   unrolled<kOwnLanes>([&](auto lane) { lane_bits[lane()] = 1 << lane; });
-  Word word = 0;
-  unrolled<kWordRows / kRowsAtOnce>([&](auto part) {
+  const auto bits_from = [&](int64_t first) {
     Bits bits{};
     unrolled<kRowsAtOnce / kOwnLanes>([&](auto vector) {
-      const auto values = load<Vector<T>>(column + part * kRowsAtOnce + vector * kOwnLanes);
+      const auto values = load<Vector<T>>(column + first + vector * kOwnLanes);
       bits = passes(values) ? bits | lane_bits << vector * kOwnLanes : bits;
     });
-    Word own = 0;
-    if constexpr (kOwnLanes == 2) {
-      own = bits[0] | bits[1];
-    } else {
-      own = reduce(bits, [](auto a, auto b) { return a | b; });
-    }
-    word |= own << part * kRowsAtOnce;
-  });
-  return word;
+    return bits;
+  };
+  const auto either = [](auto a, auto b) { return a | b; };
+  if constexpr (kRowsAtOnce == kWordRows) {
+    return reduce(bits_from(0), either);
+  } else {
+    const U32 low = bits_from(0), high = bits_from(kRowsAtOnce);
+    return reduce(std::bit_cast<U64>(shuffle<interleaved<T, 0>>(low, high) |
+                                     shuffle<interleaved<T, 1>>(low, high)),
+                  either);
+  }
 }
 
 }  // namespace

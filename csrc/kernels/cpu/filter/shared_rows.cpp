@@ -18,14 +18,25 @@ Word word_of_mask(const bool* mask, int64_t count) {
 
 }  // namespace
 
-uint32_t* append_rows(uint32_t* to, int64_t index, Word word) {
-  const auto first = static_cast<uint32_t>(index * kWordRows);
-  if (std::popcount(word) <= 2) {
-    for (; word != 0; word &= word - 1) *to++ = first + std::countr_zero(word);
-    return to;
-  }
-  for (uint32_t bit = 0; bit < kWordRows; bit += kLanes) {
-    to = append_lanes(to, lane_numbers() + (first + bit), word >> bit & kAllLanes);
+// The first few rows of a word are written whether it has them or not, which saves a branch that
+// nothing could predict.
+uint32_t* append_rows(uint32_t* to, int64_t first_word, std::span<const Word> words) {
+  constexpr int kFewRows = 4;
+  auto first = static_cast<uint32_t>(first_word * kWordRows);
+  for (Word word : words) {
+    const int count = std::popcount(word);
+    if (count <= kFewRows) {
+      unrolled<kFewRows>([&](auto i) {
+        to[i] = first + std::countr_zero(word);
+        word &= word - 1;
+      });
+      to += count;
+    } else {
+      for (uint32_t bit = 0; bit < kWordRows; bit += kLanes) {
+        to = append_lanes(to, lane_numbers() + (first + bit), word >> bit & kAllLanes);
+      }
+    }
+    first += kWordRows;
   }
   return to;
 }

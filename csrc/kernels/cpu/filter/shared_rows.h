@@ -19,8 +19,8 @@ inline Range words_of(Range rows) {
   return {rows.begin / kWordRows, rows.size() == 0 ? 0 : ceil_div(rows.end, kWordRows)};
 }
 
-// Writes the rows of a word and returns their end. May write a vector more.
-uint32_t* append_rows(uint32_t* to, int64_t index, Word word);
+// Writes the rows of some words and returns their end. May write a vector more.
+uint32_t* append_rows(uint32_t* to, int64_t first_word, std::span<const Word> words);
 
 class SharedRows {
  public:

@@ -1,4 +1,5 @@
 // Rows of binary codes. Their distances are exact, so nothing is rescored.
+#include "kernels/cpu/filter/tenants.h"
 #include "kernels/cpu/search/word_tile.h"
 
 namespace torchpq::TORCHPQ_SET {
@@ -215,6 +216,7 @@ class HammingMethod final : public Method {
 }  // namespace
 
 void search(const CpuContext& context, const Search& args, const Bits& rows) {
+  if (search_by_tenant(TORCHPQ_SET::search, context, args, rows, rows.bytes)) return;
   const BitSearch search{rows, static_cast<const uint8_t*>(args.queries), args.lists.rows};
   HammingMethod<RowScanner<WideMeter>> wide(search, "wide_bits");
   HammingMethod<RowScanner<NarrowMeter>> narrow(search, "narrow_bits");

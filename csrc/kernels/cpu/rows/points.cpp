@@ -1,6 +1,7 @@
 // Rows that are stored as they are.
 #include "kernels/cpu/rows/points.h"
 
+#include "kernels/cpu/filter/tenants.h"
 #include "kernels/cpu/search/plain_vectors.h"
 
 namespace torchpq::TORCHPQ_SET {
@@ -23,6 +24,7 @@ void search_strided(const CpuContext& context, const Search& args, const Points&
 }
 
 void search(const CpuContext& context, const Search& args, const Points& rows) {
+  if (search_by_tenant(TORCHPQ_SET::search, context, args, rows, 4 * rows.dim)) return;
   search_strided(context, args, rows, rows.dim);
 }
 

@@ -1,4 +1,5 @@
 // Rows that are stored as product-quantization codes.
+#include "kernels/cpu/filter/tenants.h"
 #include "kernels/cpu/rows/pq/lookup.h"
 #include "kernels/cpu/rows/pq/rounded_codebook.h"
 #include "kernels/cpu/search/product.h"
@@ -157,6 +158,7 @@ class CodedVectors final : public RoundableVectors {
 }  // namespace
 
 void search(const CpuContext& context, const Search& args, const PqCodes& rows) {
+  if (search_by_tenant(TORCHPQ_SET::search, context, args, rows, 4 * rows.codebook.dim())) return;
   CodedVectors vectors(rows);
   const VectorSearch search(args, rows.codebook.dim(), rows.codebook.dim());
   ExactMethod exact(search, vectors);

@@ -1,4 +1,5 @@
 // Rows that are stored as scalar codes.
+#include "kernels/cpu/filter/tenants.h"
 #include "kernels/cpu/rows/scalar/integers.h"
 #include "kernels/cpu/scalar_rows.h"
 #include "kernels/cpu/search/plain_scorer.h"
@@ -27,6 +28,7 @@ class ScalarVectors final : public Vectors {
 }  // namespace
 
 void search(const CpuContext& context, const Search& args, const ScalarCodes& rows) {
+  if (search_by_tenant(TORCHPQ_SET::search, context, args, rows, 4 * rows.format.m)) return;
   const ScalarVectors vectors(rows);
   const VectorSearch search(args, rows.format.m, rows.format.m);
   ExactMethod exact(search, vectors);

@@ -2,6 +2,7 @@
 // docs/cpu-kernels.md proves it.
 #pragma once
 
+#include "kernels/cpu/filter/chosen_rows.h"
 #include "kernels/cpu/search/sieve.h"
 
 namespace torchpq::TORCHPQ_SET {
@@ -49,6 +50,14 @@ class TileLengths {
     vectors_ = ceil_div(rows, kLanes);
     for (int64_t vector = 0; vector < vectors_; ++vector) {
       inverses_[vector] = real_rows(inverse_length(square_of(vector)), vector, rows);
+    }
+  }
+
+  void set(const TileLengths& all, const ChosenRows& chosen) {
+    const int64_t rows = std::ssize(chosen.rows());
+    vectors_ = ceil_div(rows, kLanes);
+    for (int64_t vector = 0; vector < vectors_; ++vector) {
+      inverses_[vector] = real_rows(chosen.gather(all.inverses_.data(), vector), vector, rows);
     }
   }
 

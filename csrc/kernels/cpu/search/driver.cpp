@@ -15,14 +15,19 @@ namespace {
 // Offers the rows of lists to the leaders of a batch of queries.
 class Searcher {
  public:
-  Searcher(const CpuContext& context, std::span<Method* const> methods, const SharedRows& shared)
-      : context_(context), methods_(methods), shared_(shared), own_scanners_(methods.size()) {}
+  Searcher(const CpuContext& context, std::span<Method* const> methods, const SharedRows& shared,
+           RowMemory memory)
+      : context_(context),
+        methods_(methods),
+        shared_(shared),
+        memory_(memory),
+        own_scanners_(methods.size()) {}
 
   // `passing` are the rows of a flat search that pass for all queries.
   void search(const Lists& lists, int64_t passing, Range batch, Leaders& leaders) {
     const int64_t k = leaders.k();
     if (lists.nprobe == 0) return;
-    if (lists.flat() && k >= 64 && passing >= 8 * k && passing <= 1024 * k) {
+    if (lists.flat() && k >= 64 && lists.rows >= 8 * k && passing <= 1024 * k) {
       search_from_guess(lists, batch, leaders);
     } else {
       run(lists, 1, batch, leaders);
@@ -77,6 +82,7 @@ class Searcher {
                       task.rows,
                       step,
                       &shared_,
+                      &memory_,
                       batch.begin,
                       task.queries,
                       index,
@@ -91,6 +97,7 @@ class Searcher {
   const CpuContext& context_;
   std::span<Method* const> methods_;
   const SharedRows& shared_;
+  RowMemory memory_;
   Scanners own_scanners_;  // the calling thread's, which keep what they have learnt of the rows
 };
 
@@ -191,7 +198,7 @@ void drive(const CpuContext& context, const Search& given, RowMemory memory,
   const SharedRows shared(context, args);
   const int64_t passing = lists.flat() ? shared.count(context) : lists.rows;
   const int64_t k = args.top.counts != nullptr ? Leaders::kOnlyCount
-                                               : std::clamp<int64_t>(passing, 1, args.top.k);
+                                               : std::clamp<int64_t>(lists.rows, 1, args.top.k);
   const Batches batches = plan_batches(context, args, passing, k, methods);
   fault_in_results(context, args.top, args.count);
   const SerialContext alone;
@@ -203,7 +210,7 @@ void drive(const CpuContext& context, const Search& given, RowMemory memory,
 
   run_workers(context, batches.workers, batches.count, [&](Queue& queue) {
     Leaders leaders(helpers, ceil_div(args.count, batches.count), k);
-    Searcher searcher(helpers, methods, shared);
+    Searcher searcher(helpers, methods, shared, memory);
     for (int64_t index = 0; queue.take(index);) {
       const Range batch = Range{0, args.count}.part(index, batches.count);
       const OwnTests tests(helpers, args, batch);

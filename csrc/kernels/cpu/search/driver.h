@@ -19,20 +19,6 @@ inline Range rows_of(const Lists& lists, int64_t list) {
   return lists.flat() ? Range{0, lists.rows} : Range{lists.starts[list], lists.ends[list]};
 }
 
-// Some rows of one list, and some of the queries that probe it.
-struct Scan {
-  int64_t list;
-  Range rows;
-  int64_t step;  // above 1 for a sample: row i stands for row i * step
-  const SharedRows* shared;
-  int64_t first_query;                // of the batch; Leaders counts from here
-  std::span<const uint32_t> queries;  // likewise
-  int64_t turn;  // differs between scans that run at once, so they can avoid each other's queries
-  const float* probe_scores;         // of each of `queries` with the list's centroid, or null
-  int64_t next_row;                  // where the next scan starts, for prefetching
-  std::span<const uint32_t> listed;  // if any: rows that pass, in place of `rows`
-};
-
 // Where the rows lie, so that scattered ones can be fetched ahead.
 struct RowMemory {
   void fetch(int64_t row) const {
@@ -48,6 +34,21 @@ struct RowMemory {
   const float* scales = nullptr;
 };
 
+// Some rows of one list, and some of the queries that probe it.
+struct Scan {
+  int64_t list;
+  Range rows;
+  int64_t step;  // above 1 for a sample: row i stands for row i * step
+  const SharedRows* shared;
+  const RowMemory* memory;
+  int64_t first_query;                // of the batch; Leaders counts from here
+  std::span<const uint32_t> queries;  // likewise
+  int64_t turn;  // differs between scans that run at once, so they can avoid each other's queries
+  const float* probe_scores;  // of each of `queries` with the list's centroid or NaN, or null
+  int64_t next_row;           // where the next scan starts, for prefetching
+  std::span<const uint32_t> listed;  // if any: rows that pass, in place of `rows`
+};
+
 // One thread's working memory for a method.
 class Scanner {
  public:
@@ -56,6 +57,11 @@ class Scanner {
   // Offers every row that can be among a query's best, with its exact cost.
   virtual void run(const Scan& scan, Leaders& leaders) = 0;
 };
+
+constexpr double kForever = std::numeric_limits<double>::infinity();
+
+// From this many queries on, it repays a method to lay a tile out for their chosen rows.
+constexpr int64_t kQueriesToChoose = 8;
 
 // A method's time in cycles. It decides speed only: all methods give the same bits.
 struct Cycles {
@@ -66,6 +72,8 @@ struct Cycles {
   // Above 0 for a method that takes queries in teams of at most this many, and pays `per_query`
   // again whenever a thread changes teams.
   int64_t team_size = 0;
+  // In place of `per_pair`, for a method that can keep to the rows that meet a query's conditions.
+  double per_chosen_row = kForever;
 
   double of(int64_t rows, int64_t queries) const {
     const auto row_count = static_cast<double>(rows);
@@ -74,7 +82,6 @@ struct Cycles {
 };
 
 // Of a method that cannot serve a call.
-constexpr double kForever = std::numeric_limits<double>::infinity();
 constexpr Cycles kNever{kForever, kForever, kForever, kForever};
 
 class Method {

@@ -1,5 +1,7 @@
 #include "kernels/cpu/search/exact.h"
 
+#include "kernels/cpu/filter/chosen_rows.h"
+
 namespace torchpq::TORCHPQ_SET {
 
 void ListQuery::set(int64_t list, int64_t first_query, uint32_t query) {
@@ -70,15 +72,16 @@ namespace {
 class ExactScanner final : public Scanner {
  public:
   ExactScanner(const VectorSearch& search, const Vectors& vectors)
-      : tile_rows_(std::min(tile_rows_for(4 * search.dim), kMostRows)),
+      : tile_rows_(std::min<int64_t>(tile_rows_for(4 * search.dim), 256)),
         scorer_(vectors.scorer()),
         query_(search, *scorer_) {}
 
   void run(const Scan& scan, Leaders& leaders) override {
     for_each_tile(scan, tile_rows_, [&](Rows rows) {
       scorer_->start_tile(std::ssize(scan.queries));
+      chosen_.set_tile(scan, rows, leaders, 1);
       for (const uint32_t query : scan.queries) {
-        const Rows own = scan.listed.empty() ? meeting_conditions(query, rows, leaders) : rows;
+        const Rows own = chosen_.choose(query, kTileRows) ? chosen_.rows() : rows;
         if (own.empty()) continue;
         query_.set(scan, query);
         query_.settle(own, leaders);
@@ -87,17 +90,8 @@ class ExactScanner final : public Scanner {
   }
 
  private:
-  // The exclusion waits for the scores, as it rules out few rows.
-  Rows meeting_conditions(uint32_t query, Rows rows, const Leaders& leaders) {
-    if (!leaders.is_picky()) return rows;
-    std::ranges::copy(rows, own_rows_.begin());
-    return leaders.tests()->meeting_conditions(query, std::span(own_rows_).first(rows.size()));
-  }
-
-  static constexpr int64_t kMostRows = 256;
-
-  std::array<uint32_t, kMostRows> own_rows_;
   int64_t tile_rows_;
+  ChosenRows chosen_;
   std::unique_ptr<Scorer> scorer_;
   ListQuery query_;
 };
@@ -108,7 +102,8 @@ Cycles ExactMethod::cycles() const {
   return {.once = 0,
           .per_row = vectors_.cycles_per_row(),
           .per_query = 100,
-          .per_pair = cycles_per_score(search_.dim)};
+          .per_pair = cycles_per_score(search_.dim),
+          .per_chosen_row = cycles_per_score(search_.dim)};
 }
 
 std::unique_ptr<Scanner> ExactMethod::scanner() const {

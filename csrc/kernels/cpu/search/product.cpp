@@ -163,30 +163,42 @@ class Multiplier {
 
   // Returns how many rows were scored in vain.
   int64_t run(const Scan& scan, Rows rows, std::span<const uint32_t> queries,
-              const TileLengths& lengths, Leaders& leaders) {
+              const TileLengths& lengths, ChosenRows& chosen, Leaders& leaders) {
     const TileName name{rows.front(), rows.back(), scan.step};
     if (std::exchange(tile_name_, name) != name) fill(rows);
     std::array<QueryWords, kGroupQueries> words;
-    for (size_t i = 0; i < queries.size(); ++i) {
-      words[i] = group_[i].template set<width>(scan, queries[i], facts_);
-    }
-    tile_.multiply<dot<width>>(std::span(words.data(), queries.size()), estimates_.data());
+    size_t count = 0;  // of the queries that take all rows
     int64_t wasted = 0;
-    for (size_t i = 0; i < queries.size(); ++i) {
-      const RoundedQuery& query = group_[i];
-      if (search_.metric == Metric::kCosine) {
-        lengths.divide(estimates_[i], query.product_cost(facts_));
-        wasted += query.exact().settle(rows, estimates_[i], leaders);
-      } else {
-        wasted += query.exact().settle(rows, estimates_[i], leaders,
-                                       [&] { return query.limit(leaders, facts_); });
+    for (const uint32_t query : queries) {
+      const bool chooses = chosen.choose(query, std::ssize(rows) / kChosenPrice);
+      if (chooses && chosen.rows().empty()) continue;
+      words[count] = group_[count].template set<width>(scan, query, facts_);
+      if (!chooses) {
+        ++count;
+        continue;
       }
+      tile_.multiply_chosen<dot<width>>(words[count], chosen, estimates_[count]);
+      if (search_.metric == Metric::kCosine) chosen_lengths_.set(lengths, chosen);
+      wasted += settle(count, chosen.rows(), chosen_lengths_, leaders);
     }
+    tile_.multiply<dot<width>>(std::span(words.data(), count), estimates_.data());
+    for (size_t i = 0; i < count; ++i) wasted += settle(i, rows, lengths, leaders);
     return wasted;
   }
 
  private:
   using TileName = std::array<int64_t, 3>;  // first row, last row and step
+
+  int64_t settle(size_t place, Rows rows, const TileLengths& lengths, Leaders& leaders) {
+    const RoundedQuery& query = group_[place];
+    Estimates& estimates = estimates_[place];
+    if (search_.metric != Metric::kCosine) {
+      return query.exact().settle(rows, estimates, leaders,
+                                  [&] { return query.limit(leaders, facts_); });
+    }
+    lengths.divide(estimates, query.product_cost(facts_));
+    return query.exact().settle(rows, estimates, leaders);
+  }
 
   void fill(Rows rows) {
     facts_.grid = rounder_->fill(rows, tile_);
@@ -213,6 +225,7 @@ class Multiplier {
   std::vector<RoundedQuery> group_;
   WordTile tile_;
   TileName tile_name_{};
+  TileLengths chosen_lengths_;
   std::array<Estimates, kGroupQueries> estimates_;
 };
 
@@ -231,16 +244,17 @@ class ProductScanner final : public Scanner {
     for_each_tile(scan, tile_capacity(search_.dim), [&](Rows rows) {
       if (search_.metric == Metric::kCosine) measure(scan.list, rows);
       scorer_->start_tile(std::ssize(scan.queries));
+      chosen_.set_tile(scan, rows, leaders, kQueriesToChoose);
       for_each_group(scan, [&](auto group, auto next_group) {
         for (const uint32_t next : next_group) {
           leaders.prefetch_bar(next);
           prefetch(search_.query(scan.first_query + next), std::min<int64_t>(4 * search_.dim, 512));
         }
         if (wide_) {
-          wide_->run(scan, rows, group, lengths_, leaders);
+          wide_->run(scan, rows, group, lengths_, chosen_, leaders);
           return;
         }
-        const int64_t wasted = narrow_.run(scan, rows, group, lengths_, leaders);
+        const int64_t wasted = narrow_.run(scan, rows, group, lengths_, chosen_, leaders);
         if (kHasDotInt8 && should_widen(std::ssize(group) * std::ssize(rows), wasted)) {
           tally("widened");
           wide_.emplace(search_, vectors_, *scorer_);
@@ -276,6 +290,7 @@ class ProductScanner final : public Scanner {
   std::unique_ptr<Scorer> scorer_;
   Buffer<float> opposite_;
   TileLengths lengths_;  // for the cosine
+  ChosenRows chosen_;
   double loss_ = 0;
   Multiplier<kNarrowest> narrow_;
   std::optional<Multiplier<Width::kInt16>> wide_;
@@ -291,6 +306,7 @@ Cycles ProductMethod::cycles() const {
   }
   cycles.per_query = 300 + static_cast<double>(search_.dim);
   cycles.per_pair = 0.3 + cycles_per_product(search_.dim, kNarrowest);
+  cycles.per_chosen_row = kChosenPrice * cycles.per_pair;
   return cycles;
 }
 

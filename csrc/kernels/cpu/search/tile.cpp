@@ -32,11 +32,41 @@ Rows Tiles::next() {
   } else {
     for (; next_ < end && held_ < limit_; next_ = (next_ / kWordRows + 1) * kWordRows) {
       const int64_t index = next_ / kWordRows;
-      held_ = append_rows(&rows_[held_], index, shared.word(scan_.rows, index)) - rows_.data();
+      const Word word = shared.word(scan_.rows, index);
+      if (word != 0) held_ = append_rows(&rows_[held_], index, {&word, 1}) - rows_.data();
     }
   }
   taken_ = std::min(held_, limit_);
-  return {rows_.data(), static_cast<size_t>(taken_)};
+  const Rows rows(rows_.data(), taken_);
+  if (!rows.empty() && are_scattered(rows)) fetch(rows);
+  return rows;
+}
+
+// All scales, and as many rows as the L1 cache holds with ease.
+void Tiles::fetch(Rows rows) const {
+  const RowMemory& memory = *scan_.memory;
+  const int64_t count =
+      std::min(std::ssize(rows), (16 << 10) / round_up(memory.row_bytes, kCacheLine));
+  for (const uint32_t row : rows.first(count)) memory.fetch(row);
+  if (memory.scales == nullptr) return;
+  for (const uint32_t row : rows.subspan(count)) __builtin_prefetch(memory.scales + row);
+}
+
+void ByteBlocks::copy_runs(Rows rows) {
+  for (int64_t first = 0, end = 1; first < std::ssize(rows); first = end++) {
+    while (end < std::ssize(rows) && rows[end] == rows[end - 1] + 1) ++end;
+    std::memcpy(&copy_[first * bytes_], data_ + rows[first] * bytes_, (end - first) * bytes_);
+  }
+}
+
+// Meanwhile fetches the rows that follow, into the next block.
+void ByteBlocks::copy_scattered(Rows rows, int64_t count) {
+  const int64_t lead = ceil_div<int64_t>(2048, bytes_ + kCacheLine);
+  const RowMemory memory{data_, bytes_, 0};
+  for (int64_t i = 0; i < count; ++i) {
+    if (i + lead < std::ssize(rows)) memory.fetch(rows[i + lead]);
+    std::memcpy(&copy_[i * bytes_], data_ + rows[i] * bytes_, bytes_);
+  }
 }
 
 }  // namespace torchpq::TORCHPQ_SET

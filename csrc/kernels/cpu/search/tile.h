@@ -21,6 +21,10 @@ inline int64_t tile_rows_for(int64_t row_bytes) {
   return std::clamp(kTileBytes / row_bytes / kBlockRows * kBlockRows, kBlockRows, kTileRows);
 }
 
+// Whether most rows between the first and the last are missing, so that fetching on from one would
+// fetch the wrong ones.
+inline bool are_scattered(Rows rows) { return rows.back() - rows.front() >= 2 * rows.size(); }
+
 // Hands out the rows of a scan that pass for all its queries, at most `limit` at a time.
 class Tiles {
  public:
@@ -30,6 +34,8 @@ class Tiles {
   Rows next();
 
  private:
+  void fetch(Rows rows) const;
+
   const Scan& scan_;
   int64_t limit_;
   int64_t next_;  // the first row not yet looked at
@@ -54,18 +60,19 @@ class ByteBlocks {
 
   // The first kBlockRows of `rows`, side by side. If there are fewer, the rest are arbitrary.
   const uint8_t* block(Rows rows) {
-    rows = rows.first(std::min<size_t>(rows.size(), kBlockRows));
-    const bool adjacent = rows.back() - rows.front() == rows.size() - 1;
-    if (adjacent && (rows_ - rows.front() - kBlockRows) * bytes_ >= kPartBytes) {
+    const int64_t count = std::min(std::ssize(rows), kBlockRows);
+    const int64_t gaps = rows[count - 1] - rows.front() - (count - 1);
+    if (gaps == 0 && (rows_ - rows.front() - kBlockRows) * bytes_ >= kPartBytes) {
       return data_ + rows.front() * bytes_;
     }
-    for (int64_t i = 0; i < std::ssize(rows); ++i) {
-      std::memcpy(&copy_[i * bytes_], data_ + rows[i] * bytes_, bytes_);
-    }
+    gaps <= count / 8 ? copy_runs(rows.first(count)) : copy_scattered(rows, count);
     return copy_.data();
   }
 
  private:
+  void copy_runs(Rows rows);
+  void copy_scattered(Rows rows, int64_t count);
+
   const uint8_t* data_;
   int64_t rows_;
   int64_t bytes_;

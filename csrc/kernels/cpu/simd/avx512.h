@@ -70,7 +70,12 @@ inline U8 lookup(const uint8_t* table, U8 indices, int bits) {
       _mm512_mask_blend_epi8(_mm512_movepi8_mask(at), among_128(table), among_128(table + 128)));
 }
 
-// These two replace the general loops of vector.h.
+// These three replace the general loops of vector.h.
+template <class V>
+V gather_lanes(const V* from, U32 places) {
+  return std::bit_cast<V>(_mm512_mask_i32gather_epi32(__m512i{}, kAllLanes, raw(places), from, 4));
+}
+
 inline uint32_t* append_lanes(uint32_t* to, U32 values, LaneSet lanes) {
   // Merging into `values`: Zen 4 makes the zeroing form wait for its destination.
   store(to, _mm512_mask_compress_epi32(raw(values), lanes, raw(values)));

@@ -124,6 +124,14 @@ uint32_t* append_lanes(uint32_t* to, V values, LaneSet lanes) {
   return to;
 }
 
+// Lane i is lane places[i] of the vectors at `from`, laid end to end.
+template <class V, class Places>
+V gather_lanes(const V* from, Places places) {
+  V values{};
+  unrolled<kLanes>([&](auto i) { values[i()] = from[places[i()] / kLanes][places[i()] % kLanes]; });
+  return values;
+}
+
 // Writes the lanes up to `pivot` to `low`, the others to `high`, and returns how many are low. May
 // write a whole vector to each.
 template <class V>

@@ -102,23 +102,50 @@ class IntegerScanner final : public Scanner {
         return;
       }
       fill(scan, rows);
+      chosen_.set_tile(scan, rows, leaders, kQueriesToChoose);
       for_each_group(scan, [&](auto group, auto next_group) {
-        std::array<Query, kGroupQueries> own;
-        const int64_t count = std::ssize(group);
-        const int64_t first = group.data() - scan.queries.data();
-        for (int64_t i = 0; i < count; ++i) own[i] = query_for(scan, first + i, i);
         for (const uint32_t next : next_group) {
           leaders.prefetch_bar(next);
           queries_.fetch(scan.first_query + next);
         }
-        tile_->multiply<dot>(std::span(own.data(), count), estimates_.data());
-        for (int64_t i = 0; i < count; ++i) settle(scan, group[i], rows, estimates_[i], leaders);
+        multiply(scan, rows, group, leaders);
       });
     });
   }
 
  private:
   using Query = TileQuery<cosine>;
+
+  void multiply(const Scan& scan, Rows rows, std::span<const uint32_t> group, Leaders& leaders) {
+    std::array<Query, kGroupQueries> own;
+    std::array<uint32_t, kGroupQueries> taking_all;
+    int64_t count = 0;
+    for (const uint32_t& query : group) {
+      const int64_t index = &query - scan.queries.data();
+      if (!chosen_.choose(query, std::ssize(rows) / kChosenPrice)) {
+        own[count] = query_for(scan, index, count);
+        taking_all[count++] = query;
+      } else if (!chosen_.rows().empty()) {
+        multiply_chosen(query_for(scan, index, count));
+        settle(scan, query, chosen_.rows(), estimates_[0], leaders);
+      }
+    }
+    tile_->multiply<dot>(std::span(own.data(), count), estimates_.data());
+    for (int64_t i = 0; i < count; ++i) settle(scan, taking_all[i], rows, estimates_[i], leaders);
+  }
+
+  void multiply_chosen(Query query) {
+    std::array<RowTerms, kTileRows / kChosenPrice / kLanes> terms;
+    for (int64_t vector = 0; vector * kLanes < std::ssize(chosen_.rows()); ++vector) {
+      const auto gather = [&](const F32& first) {
+        return chosen_.gather(&first, vector, sizeof(RowTerms) / sizeof(F32));
+      };
+      terms[vector] = {gather(terms_[0].scale), gather(terms_[0].length),
+                       cosine ? gather(terms_[0].inverse) : F32{}};
+    }
+    query.terms = terms.data();
+    tile_->multiply_chosen<dot>(query, chosen_, estimates_[0]);
+  }
 
   void set_centroid(int64_t list) {
     const float* centroid = search_.centroid(list);
@@ -137,10 +164,12 @@ class IntegerScanner final : public Scanner {
     Query query{queries_.get(scan.list, own, place), terms_.data()};
     if (search_.metric == Metric::kL2) return query;
     const float* centroid = search_.centroid(scan.list);
-    const float base = scan.probe_scores != nullptr ? scan.probe_scores[index]
-                       : search_.centroids != nullptr
-                           ? score_of<Metric::kIp>(search_.query(own), centroid, search_.dim)
-                           : 0;
+    float base = scan.probe_scores != nullptr ? scan.probe_scores[index] : kNan;
+    if (std::isnan(base)) {
+      base = search_.centroids != nullptr
+                 ? score_of<Metric::kIp>(search_.query(own), centroid, search_.dim)
+                 : 0;
+    }
     const auto error = static_cast<float>(2 * sum_error(search_.dim)) * centroid_length_;
     query.bias = centroid_length_ < kLongest ? -base - error * query.length : kNan;
     return query;
@@ -198,16 +227,19 @@ class IntegerScanner final : public Scanner {
       if (first % kBlockRows == 0) block = blocks_.block(rows.subspan(first));
       // Lists are short, so the fetching runs on into the next.
       const int64_t beyond = rows[first] + lead - scan.rows.end;
-      const int64_t ahead =
-          beyond < 0 ? rows[first] + lead : scan.next_row + beyond / kLanes * kLanes;
+      const int64_t ahead = are_scattered(rows) ? -1
+                            : beyond < 0        ? rows[first] + lead
+                                                : scan.next_row + beyond / kLanes * kLanes;
       __builtin_prefetch(stored_.scales + ahead + kLanes - 1);
       body(first / kLanes, [&](const auto& use) {
         std::array<I32, 2> sums{};
-        const I32 squares = layout_.read(
-            block, stored_.codes + ahead * bytes, [&](int64_t index, I32 word, auto turn) {
-              if (cosine) sums[turn] = dot(sums[turn], splat(opposite_.words[index]), word);
-              use(index, word, turn);
-            });
+        const I32 squares =
+            layout_.read(block, ahead < 0 ? block : stored_.codes + ahead * bytes,
+                         [&](int64_t index, I32 word, auto turn) {
+                           if (cosine)
+                             sums[turn] = dot(sums[turn], splat(opposite_.words[index]), word);
+                           use(index, word, turn);
+                         });
         return set_terms(rows, first / kLanes, squares, sums[0] + sums[1]);
       });
     }
@@ -253,6 +285,7 @@ class IntegerScanner final : public Scanner {
   std::unique_ptr<Scorer> scorer_;
   ListQuery exact_;
   std::optional<WordTile> tile_;
+  ChosenRows chosen_;
   std::array<RowTerms, kTileRows / kLanes> terms_;
   std::array<Estimates, kGroupQueries> estimates_;
 };
@@ -270,10 +303,12 @@ std::unique_ptr<Scanner> scanner_for(const IntegerMethod& method) {
 Cycles IntegerMethod::cycles() const {
   if (search.dim > kMaxBoundedDim) return kNever;
   const auto dim = static_cast<double>(search.dim);
+  const double per_pair = 0.3 + dim / (kHasDotInt8 ? 100 : kVectorBytes);
   return {.once = 2000,
           .per_row = 4 + dim / 10,
           .per_query = 150 + (search.metric == Metric::kL2 ? dim : 0),
-          .per_pair = 0.3 + dim / (kHasDotInt8 ? 100 : kVectorBytes)};
+          .per_pair = per_pair,
+          .per_chosen_row = kChosenPrice * per_pair};
 }
 
 std::unique_ptr<Scanner> IntegerMethod::scanner() const {
