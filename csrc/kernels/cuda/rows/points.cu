@@ -32,6 +32,38 @@ struct PointScorer : Scorer {
       };
     });
   }
+
+  // The sums of grade_rows, in its order, but with each piece of a row loaded once.
+  template <int kCount>
+  __device__ void grade_for_each(int first_query, int last_query, uint32_t row, int rows,
+                                 Grade (&grades)[kCount]) const {
+    if (lane_id() < rows)
+      prefetch_row(points + uint64_t{row} * queries.dim, queries.dim * sizeof(T));
+    Piece<float, kCount> totals{};
+    const auto add_stretch = [&](Metric metric, const auto&... parts) {
+      const auto sums = share_rows(rows, lanes, [&](int holder) {
+        const T* point = points + uint64_t{__shfl_sync(kAllLanes, row, holder)} * queries.dim;
+        Piece<float, kCount> shares{
+            parts.score(nullptr, metric, [&](int i) { return point + parts.dims[i]; })...};
+        for (float& share : shares.values) share = sum_over_lanes(share, lanes);
+        return shares;
+      });
+      for (int i = 0; i < kCount; ++i) totals.values[i] += sums[i];
+    };
+    with_metric(queries.metric, [&](auto metric) {
+      with_width(fours, [&](auto width) {
+        using Part = QueryPart<decltype(width)::value>;
+#pragma unroll 1
+        for (int first = 0; first < queries.dim; first += Part::stretch(lanes)) {
+          [&]<int... kEach>(std::integer_sequence<int, kEach...>) {
+            add_stretch(metric, Part(queries.at(min(first_query + kEach, last_query), 0).values,
+                                     first, queries.dim, lanes)...);
+          }(std::make_integer_sequence<int, kCount>{});
+        }
+      });
+    });
+    for (int i = 0; i < kCount; ++i) grades[i] = queries.grade(totals[i]);
+  }
 };
 
 // Narrows points for the tensor cores.
@@ -109,13 +141,13 @@ struct PointKind {
     if (origin) costs = for_cosine(costs);
     stores = StoredGrades::suits(job.problem, costs);
     rival_cycles = stores ? StoredGrades::cycles(job.device, job.problem, costs,
-                                                 (origin ? 2 : 1) * (1 + rows.dim / 24.0))
+                                                 (origin ? 2 : 1) * (1 + rows.dim / 56.0))
                           : exact_scan_cycles(job.problem, costs);
   }
 
   void with_scorer(bool is_alone, const auto& body) const {
     with_own_scorer([&](const auto& scorer) {
-      if (is_alone && stores && tune("STORE", 1)) return body(StoredGrades::kCosts, store_grades(job, scorer));
+      if (is_alone && stores) return body(StoredGrades::kCosts, store_grades(job, scorer));
       body(costs, scorer);
     });
   }

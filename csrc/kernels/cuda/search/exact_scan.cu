@@ -40,7 +40,7 @@ ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list,
   // A part must repay its start, and discard most of its rows. Lists differ in length, so they are
   // dealt out finer than a flat scan, and split as if each were twice the mean.
   constexpr double kPartCycles = 2500;
-  const int block_budget = device.processors * (lists.flat() ? 2 : tune("WAVES", 2) * resident_blocks);
+  const int block_budget = device.processors * (lists.flat() ? 2 : 2 * resident_blocks);
   const double shortest = std::ceil((kPartCycles + costs.exact_list) / costs.exact_row);
   const double slices =
       lists.flat() ? lists.rows / shortest : std::ceil(2 * lists.mean_rows() / shortest);

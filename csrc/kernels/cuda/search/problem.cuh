@@ -129,11 +129,11 @@ struct Scorer {
 template <class Score>
 __device__ auto share_rows(int rows, int lanes, const Score& score) {
   const int groups = shift_down(kWarp, lanes);
-  decltype(score(0)) own = 0;
+  decltype(score(0)) own{};
 #pragma unroll 1
   for (int first = 0; first < rows; first += groups) {
     const auto found = score(first + shift_down(lane_id(), lanes));
-    const auto routed = __shfl_sync(kAllLanes, found, (lane_id() - first) * lanes);
+    const auto routed = from_lane(found, (lane_id() - first) * lanes);
     if (lane_id() >= first) own = routed;
   }
   return own;

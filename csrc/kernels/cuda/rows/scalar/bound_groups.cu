@@ -84,7 +84,7 @@ __device__ void store_bounds(const IntegerBatch& batch, const PairStream& stream
     const IntegerPair& pair = stream.pair(h);
     steps[h] = pair.step;
     factors[h] =
-        is_l2 ? 1 : -fmaf(2 * rounding * pair.length, terms.offset_length, pair.centroid_score);
+        is_l2 ? 1 : -fmaf(2 * rounding * pair.length, terms.offset.length, pair.centroid_score);
   }
 #pragma unroll
   for (int i = 0; i < kSums; ++i) {
@@ -99,17 +99,15 @@ __device__ void store_bounds(const IntegerBatch& batch, const PairStream& stream
   for (int h = 0; h < 2; ++h) {
     const IntegerPair& pair = stream.pair(h);
     if (!stream.real(h) || pair.first_bound < 0) continue;
-    const float constant = (is_l2 ? pair.centroid_score * (1 - 4 * rounding)
-                                  : batch.queries.is_cosine * -2 * rounding * pair.length) -
-                           0x1p-120f;
+    const float constant = (is_l2 ? pair.centroid_score * (1 - 4 * rounding) : 0) - 0x1p-120f;
     Grade* bounds = batch.bounds + (pair.first_bound + first_group);
 #pragma unroll
     for (int i = 0; i < kSums / kGroupSums; i += 2) {
       const int group = i / 2 * (kStripRows / kGroupRows) + 2 * t;
       const auto grade = [&](int e) {
-        const float reach = terms.reaches[group + e];
-        return grade_of_cost(isinf(reach) ? -INFINITY
-                                          : fmaf(-reach, pair.error, least[h][i + e]) + constant);
+        const GroupTerms of = terms.groups[group + e];
+        const float margin = fmaf(of.of_error, pair.error, of.of_length * pair.length);
+        return grade_of_cost(margin < INFINITY ? least[h][i + e] - margin + constant : -INFINITY);
       };
       *reinterpret_cast<uint2*>(bounds + group) = {grade(0), grade(1)};
     }
@@ -164,7 +162,7 @@ __global__ void __launch_bounds__(kMostIntegerThreads, 1)
 }  // namespace
 
 int64_t bounding_shared_bytes(int64_t steps, int tile_rows) {
-  return steps * kStepBytes * (sizeof(float) + tile_rows + 1);
+  return steps * kStepBytes * (2 + tile_rows + 1);
 }
 
 void bound_groups(CudaContext& context, const IntegerBatch& batch, const ScalarCodes& stored) {

@@ -19,20 +19,37 @@ namespace torchpq::cuda {
 
 // For a pair, no row costs less than
 //
-//   of_pair * (a term of the pair) + of_product * step * product - reach * error + (another)
+//   of_pair * (a term of the pair) + of_product * step * product
+//     - of_error * error - of_length * length + (another)
 struct RowTerms {
   float of_pair;  // NaN for a row that is masked or does not exist
   float of_product;
 };
 
-struct TileTerms {
-  alignas(16) RowTerms rows[2 * kStripRows];                 // by column
-  alignas(8) float reaches[2 * kStripRows / kGroupRows];  // the largest in each group
-  float offset_length;
+// The largest of its rows'.
+struct GroupTerms {
+  float of_error;  // infinite if a row cannot be bounded
+  float of_length;
 };
 
-// Shared memory holds the list's offset, which is its centroid less the centre, and then the tile's
-// chunks. Those lie an odd distance apart, so that the chunks of a row fall in different banks.
+// A list's offset is its centroid less the centre. It is about step * (coarse + fine / kFineLevels),
+// for two vectors of int8, so that its product with a row needs no float either.
+struct Offset {
+  static constexpr float kFineLevels = 254;
+
+  float step;
+  float squares;  // of the offset itself
+  float length;   // at least its own
+};
+
+struct TileTerms {
+  alignas(16) RowTerms rows[2 * kStripRows];  // by column
+  alignas(16) GroupTerms groups[2 * kStripRows / kGroupRows];
+  Offset offset;
+};
+
+// Shared memory holds the two vectors of the offset, and then the tile's chunks. Those lie an odd
+// distance apart, so that the chunks of a row fall in different banks.
 class CodeTile {
  public:
   __device__ CodeTile(const IntegerBatch& batch, const Item& item, int begin)
@@ -73,11 +90,27 @@ class CodeTile {
     __pipeline_commit();
   }
 
+  // Each warp measures the whole offset, which saves a barrier.
   __device__ void set_offset(int list) const {
     const FloatQueries& queries = batch_.queries;
     const float* centroid = queries.at(0, list).centroid;
-    for (int i = threadIdx.x; i < batch_.plan.steps * kStepBytes; i += blockDim.x)
-      offset()[i] = centroid != nullptr && i < queries.dim ? centroid[i] - batch_.centre(i) : 0;
+    const int dim = centroid != nullptr ? queries.dim : 0;
+    const auto value = [&](int i) { return i < dim ? centroid[i] - batch_.centre(i) : 0; };
+    float largest = 0x1p-60f, squares = 0;
+#pragma unroll 4
+    for (int i = lane_id(); i < dim; i += kWarp) {
+      largest = fmaxf(largest, fabsf(value(i)));
+      squares = fmaf(value(i), value(i), squares);
+    }
+    const float step = max_over_warp(largest) / 127, levels = 1 / step;
+    squares = sum_over_lanes(squares, kWarp);
+    if (threadIdx.x == 0) terms().offset = {step, squares, sqrtf(squares) * 1.001f + 0x1p-56f};
+
+    for (int i = threadIdx.x; i < 16 * chunk_count(); i += blockDim.x) {
+      const float scaled = value(i) * levels, whole = rintf(scaled);
+      reinterpret_cast<int8_t*>(coarse())[i] = __float2int_rn(whole);
+      reinterpret_cast<int8_t*>(fine())[i] = __float2int_rn((scaled - whole) * Offset::kFineLevels);
+    }
   }
 
   // A thread a column.
@@ -115,59 +148,52 @@ class CodeTile {
     return {bytes(front, 0x5140), bytes(front, 0x7362), bytes(back, 0x5140), bytes(back, 0x7362)};
   }
 
-  __device__ static float* offset() { return dynamic_shared<float>(); }
-  __device__ uint4* memory() const {
-    return reinterpret_cast<uint4*>(offset() + batch_.plan.steps * kStepBytes);
-  }
-  __device__ int stride() const { return batch_.plan.tile_rows + batch_.padding; }
+  __device__ int chunk_count() const { return batch_.plan.steps * (kStepBytes / 16); }
+  __device__ static uint4* coarse() { return dynamic_shared<uint4>(); }
+  __device__ uint4* fine() const { return coarse() + chunk_count(); }
+  __device__ uint4* memory() const { return fine() + chunk_count(); }
+  __device__ int stride() const { return batch_.plan.tile_rows + 1; }
 
-  // Calls body(four integers, their offsets) along a row.
-  template <class Body>
-  __device__ void for_words(int column, const Body& body) const {
-#pragma unroll 2
-    for (int chunk = 0; chunk < 4 * batch_.plan.steps; ++chunk) {
-      const uint4 loaded = memory()[chunk * stride() + column];
-      const uint32_t words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
-      for (int i = 0; i < 4; ++i) body(words[i], load_piece<4>(offset() + 16 * chunk + 4 * i));
-    }
+  __device__ static int add_products(int sum, uint4 a, uint4 b) {
+    const auto add = [&](int x, int y) { sum = __dp4a(x, y, sum); };
+    add(a.x, b.x), add(a.y, b.y), add(a.z, b.z), add(a.w, b.w);
+    return sum;
   }
 
   // With y the row and w the offset, l2 needs |w + y|^2 - |w|^2 and the cosine |w + y|.
   __device__ void set_terms(int column, float scale, bool real) const {
     const FloatQueries& queries = batch_.queries;
+    int squares = 0, by_coarse = 0, by_fine = 0;
+#pragma unroll 4
+    for (int chunk = 0; chunk < chunk_count(); ++chunk) {
+      const uint4 integers = memory()[chunk * stride() + column];
+      squares = add_products(squares, integers, integers);
+      by_coarse = add_products(by_coarse, integers, coarse()[chunk]);
+      by_fine = add_products(by_fine, integers, fine()[chunk]);
+    }
+    const Offset offset = terms().offset;
+    const float product = fmaf(by_fine, 1 / Offset::kFineLevels, by_coarse) * offset.step * scale;
+    const float added = fmaf(squares * scale, scale, 2 * product);
+    // Rounded up, past anything that underflows.
+    const float length = fabsf(scale) * sqrtf(squares) * 1.001f + 0x1p-100f;
+    const float rounded_by = offset.step * sqrtf(queries.dim) * (0.51f / Offset::kFineLevels);
+    const float slack =
+        length * (2 * rounded_by + 4 * batch_.rounding() * (length + 2 * offset.length));
+
     const bool is_l2 = queries.metric == Metric::kL2;
-    int squares = 0;
-    float sums[4] = {}, offset_squares = 0;
-    const auto sum_up = [&](const auto& add) {
-      for_words(column, [&](uint32_t word, Four<float> w) {
-        squares = __dp4a(static_cast<int>(word), static_cast<int>(word), squares);
-        for (int j = 0; j < 4; ++j) add(sums[j], w[j], scalar_value<8>(word, j, scale));
-      });
-    };
-    if (is_l2)
-      sum_up([](float& sum, float w, float y) { sum = fmaf(y, fmaf(2, w, y), sum); });
-    else if (queries.is_cosine)
-      sum_up([](float& sum, float w, float y) { sum = fmaf(w + y, w + y, sum); });
-    else
-      sum_up([](float&, float, float) {});
-    for (int i = lane_id(); i < queries.dim; i += kWarp)
-      offset_squares = fmaf(offset()[i], offset()[i], offset_squares);
-
-    // Both are rounded up, past anything that underflows.
-    const float offset_length = sqrtf(sum_over_lanes(offset_squares, kWarp)) * 1.001f + 0x1p-56f;
-    const float length = fabsf(scale) * sqrtf(static_cast<float>(squares)) * 1.001f + 0x1p-100f;
-    const float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    const float weight = is_l2 ? 2 : queries.is_cosine ? rsqrtf(sum) : 1;
-    const bool is_bounded = length + offset_length < kLongestBounded && weight < 0x1p50f;
-    const float slack = 4 * batch_.rounding() * length * (length + 2 * offset_length);
-
-    terms().rows[column] = {!real ? NAN : is_l2 ? sum - slack : weight, -weight * scale};
-    float reach = !real ? 0 : is_bounded ? weight * length : INFINITY;
-    for (const int lanes : {1, 8, 16})
-      reach = fmaxf(reach, __shfl_xor_sync(kAllLanes, reach, lanes));
+    const float weight = is_l2 ? 2 : queries.is_cosine ? rsqrtf(offset.squares + added) : 1;
+    const bool is_bounded = length + offset.length < kLongestBounded && weight < 0x1p50f;
+    terms().rows[column] = {!real ? NAN : is_l2 ? added - slack : weight, -weight * scale};
+    const float doubt = fmaf(batch_.rounding() * offset.length, offset.length, slack);
+    GroupTerms group{is_bounded ? weight * length : INFINITY,
+                     queries.is_cosine ? doubt * weight * weight + 2 * batch_.rounding() : 0};
+    if (!real) group = {};
+    for (const int lanes : {1, 8, 16}) {
+      group = {fmaxf(group.of_error, __shfl_xor_sync(kAllLanes, group.of_error, lanes)),
+               fmaxf(group.of_length, __shfl_xor_sync(kAllLanes, group.of_length, lanes))};
+    }
     if (row_of_column(column) % kGroupRows == 0)
-      terms().reaches[row_of_column(column) / kGroupRows] = reach;
-    if (column == 0) terms().offset_length = offset_length;
+      terms().groups[row_of_column(column) / kGroupRows] = group;
   }
 
   const IntegerBatch& batch_;

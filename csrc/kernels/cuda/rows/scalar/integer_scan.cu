@@ -27,9 +27,9 @@ bool fit_tiles(const Device& device, const Workload& work, IntegerPlan& plan) {
 // Enough items for the blocks to finish together, each with enough pairs to repay its rows.
 Pass cut_into_items(const Workload& work, const IntegerPlan& plan) {
   const double tiles = work.lists * std::ceil(work.list_rows / plan.tile_rows) / plan.grid.blocks;
-  const int item_tiles = tune("ITEM", static_cast<int>(std::clamp(tiles / 6, 1.0, 4.0)));
+  const int item_tiles = tune("ITEM", static_cast<int>(std::clamp(tiles / 16, 1.0, 4.0)));
   const int granule = plan.grid.threads / kWarpgroup * kOperandVectors;
-  const double pairs = std::clamp<double>(work.list_pairs * tiles / 2, granule, tune("PAIRS", 1024));
+  const double pairs = std::clamp<double>(work.list_pairs * tiles / 2, granule, 1024);
   return {0, item_tiles * plan.tile_rows, round_up(static_cast<int>(pairs), granule), kStripRows,
           granule};
 }
@@ -37,7 +37,7 @@ Pass cut_into_items(const Workload& work, const IntegerPlan& plan) {
 double cycles_of(const Job& job, const Workload& work, const IntegerPlan& plan, CodeFormat format,
                  const RowCosts& costs, double groups) {
   const double row_bytes = plan.steps * kStepBytes, rows = work.list_rows + kStripRows / 2;
-  const double loading = (4 + format.bytes() / 11.0) * std::ceil(work.list_pairs / 1024);
+  const double loading = (4 + format.bytes() / 12.0) * std::ceil(work.list_pairs / 1024);
   const double multiplying = (work.list_pairs + kOperandVectors / 2) *
                              (0.08 + row_bytes / 4096 + row_bytes / plan.tile_rows / 40);
   const double settling = 4000 + groups / 2 + plan.first_groups * kGroupRows * costs.exact_row;
@@ -62,8 +62,8 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
   }
   const int k = static_cast<int>(problem.results.k);
   IntegerPlan plan{.steps = static_cast<int>(ceil_div<int64_t>(format.m, kStepBytes)),
-                   .first_groups = k + k / 8 + tune("FIRST", 5),
-                   .later_groups = 2 * k + tune("LATER", 256)};
+                   .first_groups = k + k / 8 + tune("FIRST", 3),
+                   .later_groups = 2 * k + 256};
   const Workload work(lists, problem.queries);
   if (!fit_tiles(job.device, work, plan) ||
       settling_shared_bytes(plan, k, kMostRescoreThreads) > job.device.block_shared_bytes) {
@@ -92,7 +92,7 @@ QueryList integer_scan(const Job& job, const IntegerPlan& plan, const FloatQueri
                        const ScalarCodes& stored) {
   const auto& [context, device, problem] = job;
   const int64_t nprobe = problem.lists.nprobe;
-  IntegerBatch batch{problem, 0, queries, plan, tune("PAD", 1), {{plan.pass, plan.pass}}};
+  IntegerBatch batch{problem, 0, queries, plan, {{plan.pass, plan.pass}}};
   char* zeroed_end = nullptr;
   Arena::allocate(context, [&](Arena& arena) {
     arena.take(batch.unsettled.count, 1);

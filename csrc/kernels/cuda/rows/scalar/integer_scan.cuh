@@ -52,7 +52,6 @@ struct IntegerBatch {
   int64_t first_query;
   FloatQueries queries;  // of the whole problem
   IntegerPlan plan;
-  int padding;
 
   Grouping grouping;
   uint32_t* vectors;   // (queries, steps, kStepWords)

@@ -30,6 +30,11 @@ class Settling {
   // Returns false if the query is left to the exact scan.
   template <class Scorer>
   __device__ bool run(const Scorer& scorer) {
+    for (int probe = 16 * threadIdx.x; probe < nprobe_; probe += 16 * blockDim.x) {  // for located()
+      prefetch_line(firsts_ + probe);
+      if (!batch_.problem.lists.flat())
+        prefetch_line(batch_.problem.lists.probes + blockIdx.x * nprobe_ + probe);
+    }
     if (firsts_[0] < 0) return false;
     Selection of_groups(dynamic_shared<char>(), batch_.plan.first_groups);
     of_groups.offer<Selection::kPerThread>(
@@ -149,7 +154,7 @@ void settle_groups(const Job& job, const IntegerBatch& batch, const ScalarCodes&
   const int k = static_cast<int>(batch.problem.results.k);
   const int64_t queries = batch.problem.queries;
   const int64_t to_fill = kMostRescoreThreads * job.device.processors / queries;
-  const int threads = power_of_two(std::max<int64_t>(2 * k, to_fill), tune("SETTLE", 64), kMostRescoreThreads);
+  const int threads = power_of_two(std::max<int64_t>(2 * k, to_fill), 64, kMostRescoreThreads);
   with_bits(stored.format.bits, [&](auto bits) {
     launch(job.context, settle_groups_kernel<bits>,
            {queries, threads, settling_shared_bytes(batch.plan, k, threads)}, batch,
