@@ -52,6 +52,24 @@ __device__ T sum_through_lane(T value) {
   return value;
 }
 
+struct BlockSums {
+  int64_t through;  // this thread and those before it
+  int64_t total;
+};
+
+// By a whole block.
+__device__ inline BlockSums sum_through_thread(int64_t value) {
+  __shared__ int64_t of_warp[kWarp];
+  const int64_t through = sum_through_lane(value);
+  __syncthreads();
+  if (lane_id() == kWarp - 1) of_warp[warp_id()] = through;
+  __syncthreads();
+  const int64_t sum = lane_id() < blockDim.x / kWarp ? of_warp[lane_id()] : 0,
+                through_warp = sum_through_lane(sum);
+  return {through + __shfl_sync(kAllLanes, through_warp - sum, warp_id()),
+          __shfl_sync(kAllLanes, through_warp, kWarp - 1)};
+}
+
 // For values that are not negative, and whose order is therefore that of their bits. NaN wins.
 __device__ inline float max_over_warp(float value) {
   return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(value)));

@@ -223,9 +223,13 @@ struct BitKind {
     rival_cycles = is_bounded ? std::min(streaming, storing) : 0;
   }
 
+  void with_direct_scorer(const auto& body) const {
+    with_alignment(std::min(queries.alignment(), codes.alignment()),
+                   [&](auto alignment) { body(HammingScorer<alignment>(queries, codes)); });
+  }
+
   void with_scorer(bool is_alone, const auto& body) const {
-    with_alignment(std::min(queries.alignment(), codes.alignment()), [&](auto alignment) {
-      const HammingScorer<alignment> scorer(queries, codes);
+    with_direct_scorer([&](const auto& scorer) {
       if (!is_alone || !stores) return body(costs, scorer);
       tally("stored_distances");
       body(StoredDistances::kCosts, store_distances(job.context, job.problem, scorer));
@@ -233,9 +237,8 @@ struct BitKind {
   }
 
   void with_estimates(const BoundedPlan&, const auto& body) const {
-    with_alignment(std::min(queries.alignment(), codes.alignment()), [&](auto alignment) {
-      body(BinaryQueries{queries, costs.steps}, BinaryRows{codes},
-           HammingScorer<alignment>(queries, codes));
+    with_direct_scorer([&](const auto& scorer) {
+      body(BinaryQueries{queries, costs.steps}, BinaryRows{codes}, scorer);
     });
   }
 };
@@ -243,5 +246,5 @@ struct BitKind {
 }  // namespace torchpq::cuda
 
 void torchpq::search(CudaContext& context, const Search& args, const Bits& rows) {
-  cuda::drive<cuda::BitKind>(context, args, rows);
+  cuda::drive<cuda::BitKind>(context, args, rows, rows.bytes);
 }

@@ -146,7 +146,7 @@ struct PointKind {
   }
 
   void with_scorer(bool is_alone, const auto& body) const {
-    with_own_scorer([&](const auto& scorer) {
+    with_direct_scorer([&](const auto& scorer) {
       if (is_alone && stores) return body(StoredGrades::kCosts, store_grades(job, scorer));
       body(costs, scorer);
     });
@@ -158,12 +158,11 @@ struct PointKind {
     with_elements(points, [&](const auto* data) {
       if (origin) narrowed.lengths = measure_rows(job, PointScorer(*origin, data, is_cached));
     });
-    with_own_scorer(
+    with_direct_scorer(
         [&](const auto& scorer) { body(narrowed, PointRows(points, narrowed.frame), scorer); });
   }
 
- private:
-  void with_own_scorer(const auto& body) const {
+  void with_direct_scorer(const auto& body) const {
     with_elements(points, [&](const auto* data) {
       with_any_metric(
           queries, origin, [&](const auto& of) { return PointScorer(of, data, is_cached); }, body);
@@ -174,5 +173,5 @@ struct PointKind {
 }  // namespace torchpq::cuda
 
 void torchpq::search(CudaContext& context, const Search& args, const Points& rows) {
-  cuda::drive<cuda::PointKind>(context, args, rows);
+  cuda::drive<cuda::PointKind>(context, args, rows, rows.dim);
 }

@@ -278,7 +278,7 @@ struct CodeKind {
     RowCosts direct = codeword_costs(), tabled = with_table(direct);
     if (origin) direct = for_cosine(direct), tabled = for_cosine(tabled);
     const int64_t table_bytes =
-        tabled.adc_bytes + Selection::shared_bytes(ExactScan::kSmallestRound, ExactScan::kThreads);
+        tabled.adc_bytes + ExactScan::shared_bytes(job.problem, ExactScan::kSmallestRound);
     by_table = table_bytes <= job.device.block_shared_bytes &&
                exact_scan_cycles(job.problem, tabled) < exact_scan_cycles(job.problem, direct);
     costs = by_table ? tabled : direct;
@@ -290,6 +290,11 @@ struct CodeKind {
     with_maker(by_table, [&](const auto& scorer_of) {
       with_any_metric(queries, origin, scorer_of, [&](const auto& scorer) { body(costs, scorer); });
     });
+  }
+
+  void with_direct_scorer(const auto& body) const {
+    with_any_metric(
+        queries, origin, [&](const auto& of) { return CodewordScorer(of, book, codes); }, body);
   }
 
   void with_estimates(const BoundedPlan& plan, const auto& body) const {
@@ -332,7 +337,7 @@ struct CodeKind {
     costs.exact_row = 0.5 + book.m * (banked || book.ksub <= kWarp ? 0.06 : 0.125);
     costs.exact_list = 800 + table / (queries.metric == Metric::kL2 || origin
                                           ? 1
-                                          : std::max<int64_t>(job.problem.lists.nprobe, 1));
+                                          : std::max<int64_t>(job.problem.lists.usual_probes(), 1));
     // A large table leaves little room for other blocks and for the L1 cache.
     if (3 * costs.adc_bytes > job.device.block_shared_bytes) {
       costs.exact_row *= 1.5;
@@ -345,5 +350,5 @@ struct CodeKind {
 }  // namespace torchpq::cuda
 
 void torchpq::search(CudaContext& context, const Search& args, const PqCodes& rows) {
-  cuda::drive<cuda::CodeKind>(context, args, rows);
+  cuda::drive<cuda::CodeKind>(context, args, rows, rows.codebook.dim());
 }

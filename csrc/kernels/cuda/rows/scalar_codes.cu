@@ -109,9 +109,12 @@ struct ScalarKind {
     return integers ? integer_scan(job, *integers, queries, stored) : QueryList{};
   }
 
+  void with_direct_scorer(const auto& body) const {
+    with_bits(stored.format.bits, [&](auto bits) { body(ScaledScorer<bits>(queries, stored)); });
+  }
+
   void with_scorer(bool, const auto& body) const {
-    with_bits(stored.format.bits,
-              [&](auto bits) { body(costs, ScaledScorer<bits>(queries, stored)); });
+    with_direct_scorer([&](const auto& scorer) { body(costs, scorer); });
   }
 
   void with_estimates(const BoundedPlan&, const auto& body) const {
@@ -133,5 +136,5 @@ struct ScalarKind {
 }  // namespace torchpq::cuda
 
 void torchpq::search(CudaContext& context, const Search& args, const ScalarCodes& rows) {
-  cuda::drive<cuda::ScalarKind>(context, args, rows);
+  cuda::drive<cuda::ScalarKind>(context, args, rows, rows.format.m);
 }

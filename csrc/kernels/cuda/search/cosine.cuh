@@ -92,14 +92,14 @@ __global__ void __launch_bounds__(kMeasuringThreads, Scorer::kResidentBlocks)
       for (int64_t row = rows.begin + warp_id() * kWarp; row < rows.end; row += blockDim.x) {
         const int lanes = static_cast<int>(min(rows.end - row, int64_t{kWarp}));
         const auto own = static_cast<uint32_t>(row + min(lane_id(), lanes - 1));
-        const Grade grade = scorer.grade(0, list, own, lanes);
+        const Grade grade = scorer.grade(0, list, lists.row_at(own), lanes);
         if (lane_id() < lanes) lengths[own] = sqrtf(cost_of_grade(grade));
       }
     }
   }
 }
 
-// The length of each row in a list, from a scorer of the origin.
+// The length of the row at each position of a list, from a scorer of the origin.
 template <class Scorer>
 const float* measure_rows(const Job& job, const Scorer& scorer) {
   const Lists& lists = job.problem.lists;

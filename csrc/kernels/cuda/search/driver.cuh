@@ -4,6 +4,7 @@
 //   with_estimates(plan, body)        calls body(Operand, Rows of product_pass.cuh, Scorer)
 //   with_scorer(is_alone, body)       calls body(RowCosts, Scorer), for an exact scan that is alone
 //                                     or follows a bounded one
+//   with_direct_scorer(body)          calls body(Scorer), for scattered rows of any lists
 //   QueryList own_scan()              optional: a third scan, if it is the fastest. It returns what
 //                                     it leaves to the exact scan, and rival_cycles counts it.
 // An Operand is the queries as the tensor cores take them:
@@ -11,6 +12,7 @@
 //   prepare(context, batch, first_query, workspace)  writes a batch's vectors and enters its pairs
 #pragma once
 
+#include "kernels/cuda/filter/filter.cuh"
 #include "kernels/cuda/search/exact_scan.cuh"
 #include "kernels/cuda/search/query_tile_pass.cuh"
 #include "kernels/cuda/search/rescore.cuh"
@@ -54,7 +56,10 @@ QueryList bounded_scan(const Job& job, const BoundedPlan& plan, const Operand& q
     launch(context, set_thresholds_kernel<decltype(bound)>, thread_each(batch.queries * kWarp),
            batch, workspace, bound);
     run_pass(context, {batch, workspace, false}, rows, bound);
-    rescore(context, device, batch, workspace, first, scorer);
+    sift_candidates(context, batch, workspace.candidates);
+    rescore(job,
+            {workspace.candidates, batch.queries, first, workspace.thresholds, workspace.unsettled},
+            plan.rescoring.cycles, scorer);
     if (is_counting)
       workspace.tally_batch(context, batch.queries);
   }
@@ -65,10 +70,7 @@ QueryList bounded_scan(const Job& job, const BoundedPlan& plan, const Operand& q
 void order_by_row(const Job& job, const TopK& top);
 
 template <class Kind, class Stored>
-void drive(CudaContext& context, const Search& args, const Stored& stored) {
-  const Lists lists{args.lists.count > 0 ? args.lists : torchpq::Lists{0}};
-  const Job job{
-      context, Device::current(), {args.count, lists, args.top.mask, {args.top, args.metric}}};
+void scan(const Job& job, const Search& args, const Stored& stored) {
   const Kind kind(job, args, stored);
   QueryList left;
   const auto plan = plan_bounded_scan(job.device, job.problem, kind.costs, kind.rival_cycles);
@@ -80,11 +82,26 @@ void drive(CudaContext& context, const Search& args, const Stored& stored) {
   }
   const bool is_alone = left.count == nullptr;
   tally("exact", is_alone);
-  if (is_counting && !is_alone) tally("fell_back", fetched(context, left.count, 1)[0]);
+  if (is_counting && !is_alone) tally("fell_back", fetched(job.context, left.count, 1)[0]);
   kind.with_scorer(is_alone, [&](const RowCosts& costs, const auto& scorer) {
     exact_scan(job, costs, scorer, left);
   });
-  if (!args.top.sorted) order_by_row(job, args.top);
+  if (const Candidates& gathered = job.problem.gathered; gathered.counts != nullptr) {
+    if (is_counting) tally_gathered(job);
+    kind.with_direct_scorer([&](const auto& scorer) {
+      const double cycles = kAlwaysGathered * kind.costs.rescore_row;
+      rescore(job, {gathered, job.problem.queries}, cycles, scorer);
+    });
+  }
+  if (!args.top.sorted && args.top.counts == nullptr) order_by_row(job, args.top);
+}
+
+// `width` is that of a query, in elements.
+template <class Kind, class Stored>
+void drive(CudaContext& context, const Search& args, const Stored& stored, int64_t width) {
+  const auto scan_all = [&](const Job& job, const Search& batch) { scan<Kind>(job, batch, stored); };
+  if (is_filtered(args.filter)) return for_filtered_batches(context, args, width, true, scan_all);
+  scan_all({context, Device::current(), unfiltered_problem(args)}, args);
 }
 
 }  // namespace torchpq::cuda

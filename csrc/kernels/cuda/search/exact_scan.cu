@@ -12,6 +12,7 @@ __global__ void __launch_bounds__(kMostMergeThreads)
   if (queries == 0 || scan.parts(queries) == 1) return;
   const int count = scan.parts(queries) * scan.k;
   for (int64_t i = blockIdx.x; i < queries; i += gridDim.x) {
+    if (scan.problem.has_gathered(scan.query(i))) continue;
     const Key* partial = scan.partial + i * count;
     Selection selection(dynamic_shared<char>(), scan.k);
     selection.offer<Selection::kPerThread>(
@@ -29,7 +30,7 @@ ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list,
   const Lists& lists = problem.lists;
   narrow_size(std::max(lists.nprobe, lists.count), "the number of lists and of probes");
   const auto fits = [&](int k) {
-    return scorer_bytes + Selection::shared_bytes(k, ExactScan::kThreads) <=
+    return scorer_bytes + ExactScan::shared_bytes(problem, k) <=
                device.block_shared_bytes &&
            Selection::shared_bytes(k, kMostMergeThreads) <= device.block_shared_bytes;
   };
@@ -44,10 +45,11 @@ ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list,
   const double shortest = std::ceil((kPartCycles + costs.exact_list) / costs.exact_row);
   const double slices =
       lists.flat() ? lists.rows / shortest : std::ceil(2 * lists.mean_rows() / shortest);
+  const int64_t probes = lists.usual_probes();
   const double parts =
-      std::min(lists.nprobe * slices, lists.nprobe * lists.mean_rows() / (4.0 * k));
+      std::min(probes * slices, probes * lists.mean_rows() / (4.0 * k));
   const bool splits =
-      lists.nprobe * (costs.exact_list + lists.mean_rows() * costs.exact_row) > ExactScan::kMergeCycles;
+      probes * (costs.exact_list + lists.mean_rows() * costs.exact_row) > ExactScan::kMergeCycles;
   const int most_parts = splits ? static_cast<int>(std::clamp<double>(parts, 1, block_budget)) : 1;
 
   ExactScan scan{problem,    list,
@@ -55,7 +57,10 @@ ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list,
                  0,          block_budget,
                  most_parts, lists.flat() ? 1 : static_cast<int>(std::min(shortest, 1e9)),
                  nullptr};
-  if (scan.parts(list.count ? 1 : problem.queries) > 1) {
+  if (problem.results.counts != nullptr) {
+    tally("counted");
+    zero(job.context, problem.results.counts, problem.queries * sizeof(int64_t));
+  } else if (scan.parts(list.count ? 1 : problem.queries) > 1) {
     scan.partial =
         job.context.scratch<Key>(std::min<int64_t>(block_budget, problem.queries * most_parts) * k);
   }

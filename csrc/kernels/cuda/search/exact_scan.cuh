@@ -2,6 +2,7 @@
 // queries, sizes that have no tuned kernel, and the queries that the bounded scan hands back.
 #pragma once
 
+#include "kernels/cuda/filter/row_run.cuh"
 #include "kernels/cuda/search/plan.cuh"
 #include "kernels/cuda/search/selection.cuh"
 
@@ -23,6 +24,16 @@ struct ExactScan {
   int shortest_slice;
   Key* partial;  // (queries, k, parts), used when parts > 1
 
+  // Rows that have conditions to meet are sifted into a queue first, so that only those that pass
+  // are scored. It follows the scorer in shared memory, and the selection follows it.
+  static constexpr int kQueueRows = kThreads * RowRun::kPerLane;
+  static constexpr int queue_bytes(const Problem& problem) {
+    return problem.conditions.count > 0 ? kQueueRows * sizeof(uint32_t) : 0;
+  }
+  static constexpr int shared_bytes(const Problem& problem, int k) {
+    return queue_bytes(problem) + Selection::shared_bytes(k, kThreads);
+  }
+
   __device__ int64_t queries() const { return list.count ? *list.count : problem.queries; }
   __device__ int64_t query(int64_t i) const { return list.count ? list.queries[i] : i; }
 
@@ -30,9 +41,8 @@ struct ExactScan {
   __host__ __device__ int parts(int64_t queries) const {
     if (queries >= block_budget) return 1;
     const int parts = std::min(block_budget / static_cast<int>(queries), most_parts);
-    return parts <= problem.lists.nprobe || parts == 1
-               ? parts
-               : parts - parts % static_cast<int>(problem.lists.nprobe);
+    const int probes = static_cast<int>(problem.lists.usual_probes());
+    return parts <= probes || parts == 1 ? parts : parts - parts % probes;
   }
 
   // Late slices of a short list are empty.
@@ -64,23 +74,55 @@ __device__ inline Visit plan_visit(const ExactScan& scan, int64_t query, int pro
   if (list < 0) return {};
   const RowRange rows = scan.slice(lists.rows_of(list), slice, slices);
   bool repeated = false;
-  for (int i = lane_id(); i < probe; i += kWarp)
+  for (int i = lane_id(); i < (lists.probe_scores ? 0 : probe); i += kWarp)  // chosen ones differ
     repeated |= lists.probed(query * lists.nprobe + i) == list;
   return {list, __any_sync(kAllLanes, repeated) ? RowRange{} : rows};
 }
 
+// By a whole block. Fills the queue with the rows at these positions that pass, and counts them.
+__device__ __noinline__ inline int sift(const Problem& problem, int64_t query, RowRange positions,
+                                        uint32_t* queue) {
+  __shared__ unsigned count;
+  __syncthreads();
+  if (threadIdx.x == 0) count = 0;
+  __syncthreads();
+  for_runs(problem.lists, problem.mask, positions, [&](const RowRun& run) {
+    run.append(problem.conditions.passing(problem.first_query + query, run.rows, run.alive), &count,
+               [&](unsigned place, uint32_t row) { queue[place] = row; });
+  });
+  __syncthreads();
+  return count;
+}
+
+// `new_query` holds until the scorer has entered one of the query's lists.
 template <class Scorer>
-__device__ void offer_rows(const Problem& problem, int64_t query, const Visit& visit,
-                           const Scorer& scorer, Selection& selection) {
-  constexpr int kLongestOffer = 1 << 30;
-  for (int64_t first = visit.rows.begin; first < visit.rows.end; first += kLongestOffer) {
-    const auto row_at = [row = static_cast<uint32_t>(first)](int i) { return row + i; };
+__device__ void offer_rows(const Problem& problem, int64_t query, const Visit& visit, Scorer& scorer,
+                           bool& new_query, Selection& selection) {
+  const bool sifts = problem.conditions.count > 0;
+  const int longest = sifts ? ExactScan::kQueueRows : 1 << 30;
+  bool is_entered = false;
+  for (int64_t first = visit.rows.begin; first < visit.rows.end; first += longest) {
+    int count = static_cast<int>(min(visit.rows.end - first, int64_t{longest}));
+    const uint32_t* picks = problem.lists.picks ? problem.lists.picks + first : nullptr;
+    if (sifts) {
+      uint32_t* queue = dynamic_shared<uint32_t>() + scorer.shared_bytes() / sizeof(uint32_t);
+      count = sift(problem, query, {first, first + count}, queue);
+      picks = queue;
+      if (count == 0) continue;
+    }
+    if (!is_entered) {
+      if (picks == nullptr) scorer.prefetch(visit.rows);
+      scorer.enter(query, visit.list, new_query);
+      is_entered = true, new_query = false;
+    }
+    const auto row_at = [&, row = static_cast<uint32_t>(first)](int i) {
+      return picks ? picks[i] : row + i;
+    };
     const auto grade_at = [&](int i, int lanes) {
       return scorer.grade(query, visit.list, row_at(i), lanes);
     };
-    selection.offer<Scorer::kUnroll>(
-        static_cast<int>(min(visit.rows.end - first, int64_t{kLongestOffer})),
-        problem.mask ? problem.mask + first : nullptr, grade_at, row_at);
+    selection.offer<Scorer::kUnroll>(count, problem.mask && !sifts ? problem.mask + first : nullptr,
+                                     grade_at, row_at);
   }
 }
 
@@ -92,18 +134,26 @@ __global__ void __launch_bounds__(ExactScan::kThreads, Scorer::kResidentBlocks)
   const int64_t queries = scan.queries();
   if (queries == 0) return;
   const Problem& problem = scan.problem;
-  const int nprobe = static_cast<int>(problem.lists.nprobe), parts = scan.parts(queries),
-            probe_parts = max(1, min(nprobe, parts));
+  const Lists& lists = problem.lists;
+  const int parts = scan.parts(queries),
+            probe_parts = max(1, min(static_cast<int>(lists.usual_probes()), parts));
   scorer.open();
   for (int64_t item = blockIdx.x; item < queries * parts; item += gridDim.x) {
     const int64_t index = parts == 1 ? item : static_cast<uint32_t>(item) / parts,
                   query = scan.query(index);
     const int part = static_cast<int>(item - index * parts);
+    if (problem.has_gathered(query)) continue;
     const Key last = scan.begin > 0 ? problem.results.read(query, scan.begin - 1) : 0;
-    Selection selection(dynamic_shared<char>() + scorer.shared_bytes(), scan.k,
+    Selection selection(dynamic_shared<char>() + scorer.shared_bytes() + ExactScan::queue_bytes(problem), scan.k,
                         last + (scan.begin > 0 && last != kNoKey));
+    if (problem.results.counts != nullptr) {
+      const Grade end = problem.results.first_uncounted(query);
+      if (end == 0) continue;
+      selection.only_count(end);
+    }
     bool new_query = true;
-    const int probes = last == kNoKey ? 0 : ceil_div(nprobe - part % probe_parts, probe_parts);
+    const int nprobe = lists.probe_counts ? lists.probe_counts[query] : static_cast<int>(lists.nprobe);
+    const int probes = last == kNoKey ? 0 : ceil_div(max(nprobe - part % probe_parts, 0), probe_parts);
     for (int i = 0; i < probes; ++i) {
       // Each warp plans one of the next visits, so that they share the wait for memory.
       if (i % kWarps == 0) {
@@ -116,12 +166,13 @@ __global__ void __launch_bounds__(ExactScan::kThreads, Scorer::kResidentBlocks)
         }
         __syncthreads();
       }
-      const Visit& visit = visits[i % kWarps];
-      if (visit.rows.size() == 0) continue;
-      scorer.prefetch(visit.rows);
-      scorer.enter(query, visit.list, new_query);
-      new_query = false;
-      offer_rows(problem, query, visit, scorer, selection);
+      offer_rows(problem, query, visits[i % kWarps], scorer, new_query, selection);
+    }
+    if (problem.results.counts != nullptr) {
+      const unsigned counted = __reduce_add_sync(kAllLanes, selection.counted());
+      if (lane_id() == 0)
+        atomicAdd(reinterpret_cast<unsigned long long*>(problem.results.counts + query), counted);
+      continue;
     }
     const SortedKeys best = selection.finish();
     if (parts == 1) {
@@ -143,7 +194,7 @@ void exact_scan(const Job& job, const RowCosts& costs, const Scorer& scorer, Que
   const int64_t blocks =
       list.count ? 2 * device.processors : problem.queries * scan.parts(problem.queries);
   const int shared_bytes =
-      scorer.shared_bytes() + Selection::shared_bytes(scan.k, ExactScan::kThreads);
+      scorer.shared_bytes() + ExactScan::shared_bytes(problem, scan.k);
   for (; scan.begin < found_at_most; scan.begin += scan.k) {
     scan.k = static_cast<int>(std::min<int64_t>(scan.k, found_at_most - scan.begin));
     scan.end = scan.begin + scan.k == found_at_most ? k : scan.begin + scan.k;

@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     if (place < 0 || threadIdx.x % kPairLanes != 0) continue;
     workspace.enter_pair(place, {query, FloatBound::sample_start(job.queries.metric, terms)},
                          terms);
-    if (!bounded) *workspace.candidate_count(query) = Workspace::kOverflowed;
+    if (!bounded) *workspace.candidates.count(query) = Candidates::kOverflowed;
   }
 }
 

@@ -24,7 +24,7 @@ Rescoring choose_rescoring(const Device& device, const Problem& problem, const R
 // Picks the sample that costs least in scanning and rescoring. Returns that cost.
 double choose_sample(const Device& device, const Problem& problem, const RowCosts& costs,
                      const Workload& work, BoundedPlan& plan) {
-  const double probed_rows = std::min(problem.lists.nprobe, problem.lists.count) * work.list_rows;
+  const double probed_rows = problem.lists.usual_probes() * work.list_rows;
   // A query is rescored by one block, which cannot keep a whole multiprocessor busy.
   const int64_t queries = std::max<int64_t>(problem.queries, 2 * device.processors);
   double least = INFINITY;
@@ -39,8 +39,10 @@ double choose_sample(const Device& device, const Problem& problem, const RowCost
     plan.passes[1].shift = shift;
     plan.sample_rank = sampling.rank();
     plan.slots = sampling.slots();
+    // Candidates meet their conditions only afterwards.
+    const double room = sampling.room() * (problem.conditions.count > 0 ? 8 : 1);
     plan.capacity = static_cast<int>(
-        std::min<double>({sampling.room(), static_cast<double>(problem.lists.rows), kMostPerAxis}));
+        std::min<double>({room, static_cast<double>(problem.lists.rows), kMostPerAxis}));
     plan.rescoring = rescoring;
   }
   return least;
@@ -52,14 +54,14 @@ double exact_scan_cycles(const Problem& problem, const RowCosts& costs) {
   const double selection = 1500 + 25.0 * std::min(problem.results.k, problem.lists.rows);
   const Lists& lists = problem.lists;
   const double pair = costs.exact_list + lists.mean_rows() * costs.exact_row;
-  return problem.queries * (selection + std::min(lists.nprobe, lists.count) * pair);
+  return problem.queries * (selection + lists.usual_probes() * pair);
 }
 
 std::optional<BoundedPlan> plan_bounded_scan(const Device& device, const Problem& problem,
                                              const RowCosts& costs, double rival_cycles) {
   const Lists& lists = problem.lists;
   const int64_t k = problem.results.k;
-  if (scan_choice() == ScanChoice::kExact) return std::nullopt;
+  if (scan_choice() == ScanChoice::kExact || problem.results.counts != nullptr) return std::nullopt;
   if (scan_choice() == ScanChoice::kBoundedWherePossible && rival_cycles > 0)
     rival_cycles = INFINITY;
   const double launches = launch_cycles(device) * (lists.flat() ? 8 : 10);
@@ -78,10 +80,12 @@ std::optional<BoundedPlan> plan_bounded_scan(const Device& device, const Problem
   const bool by_query_tiles = plan.query_tiles.capacity > 0;
 
   const Workload work(lists, problem.queries);
-  const double vector_bytes = costs.steps * kStepBytes * (costs.vector_per_pair ? lists.nprobe : 1);
+  const auto vector_bytes = [&](double probes) {
+    return costs.steps * kStepBytes * (costs.vector_per_pair ? probes : 1);
+  };
   const double measuring =
       costs.measure_row > 0 ? lists.rows * costs.measure_row + lists.count * costs.exact_list : 0;
-  const double cycles = launches + measuring + problem.queries * (300 + vector_bytes / 8) +
+  const double cycles = launches + measuring + problem.queries * (300 + vector_bytes(lists.usual_probes()) / 8) +
                         (by_query_tiles ? work.cycles(plan.query_tiles, costs)
                                         : work.cycles(plan.row_tiles, costs, 0)) +
                         choose_sample(device, problem, costs, work, plan);
@@ -89,7 +93,7 @@ std::optional<BoundedPlan> plan_bounded_scan(const Device& device, const Problem
 
   // Half of the scratch limit; the rest is for the codebook, the lists and the exact scan.
   constexpr int kPairBytes = 40, kCandidateBytes = 8;
-  const double query_bytes = vector_bytes + lists.nprobe * kPairBytes +
+  const double query_bytes = vector_bytes(lists.nprobe) + lists.nprobe * kPairBytes +
                              plan.capacity * kCandidateBytes + 4 * (plan.slots + 16);
   const auto most_queries = static_cast<int64_t>(kScratchLimit / 2 / query_bytes);
   if (most_queries < std::min<int64_t>(problem.queries, kWarp)) return std::nullopt;

@@ -1,6 +1,8 @@
 // A search with the kind of row left out: which rows each query sees, and where results go.
 #pragma once
 
+#include "kernels/cuda/filter/conditions.cuh"
+#include "kernels/cuda/search/candidates.cuh"
 #include "kernels/cuda/search/sorting.cuh"
 #include "kernels/search.h"
 
@@ -12,9 +14,23 @@ struct RowRange {
   __device__ int64_t size() const { return end - begin; }
 };
 
-// The contract's lists, with its clamping.
+// The contract's lists, with its clamping. Their bounds are of positions, which are the rows
+// themselves unless a filter has picked some.
 struct Lists : torchpq::Lists {
-  double mean_rows() const { return static_cast<double>(rows) / std::max<int64_t>(count, 1); }
+  const uint32_t* picks = nullptr;  // (rows): the row at each position
+
+  // A search that widens has room for every list among each query's probes, which are distinct.
+  const int* probe_counts = nullptr;  // (queries): the rest are -1
+  int64_t least_probes = 0;
+
+  constexpr double mean_rows() const { return static_cast<double>(rows) / std::max<int64_t>(count, 1); }
+
+  // To plan by. However far a search widens, about as many rows pass as these lists hold.
+  constexpr int64_t usual_probes() const {
+    return least_probes > 0 ? least_probes : std::min(nprobe, count);
+  }
+
+  __device__ uint32_t row_at(uint32_t position) const { return picks ? picks[position] : position; }
 
   // The list of pair `query * nprobe + probe`, or -1 for none.
   __device__ int probed(int64_t pair) const {
@@ -31,7 +47,9 @@ struct Lists : torchpq::Lists {
 class Results {
  public:
   Results(const TopK& top, Metric metric)
-      : k(top.k),
+      : k(top.counts ? 1 : top.k),
+        counts(top.counts),
+        thresholds_(top.thresholds),
         metric_(metric == Metric::kCosine ? Metric::kIp : metric),
         scores_(static_cast<uint32_t*>(top.scores)),
         indices_(top.indices),
@@ -58,7 +76,17 @@ class Results {
     return row < 0 ? kNoKey : make_key(grade, static_cast<uint32_t>(row));
   }
 
+  // The grades below this one reach a query's threshold.
+  __device__ Grade first_uncounted(int64_t query) const {
+    const float threshold = thresholds_[query];
+    if (isnan(threshold)) return 0;
+    if (metric_ != Metric::kHamming)
+      return grade_of_cost(metric_ == Metric::kIp ? -threshold : threshold) + 1;
+    return threshold < 0 ? 0 : static_cast<Grade>(fminf(threshold, 0x1p31f)) + 1;
+  }
+
   int64_t k;
+  int64_t* counts;  // if not null, all that is wanted
 
  private:
   __device__ uint32_t score_bits(Grade grade) const {
@@ -72,6 +100,7 @@ class Results {
     return __float_as_uint(metric_ == Metric::kIp ? -INFINITY : INFINITY);
   }
 
+  const float* thresholds_;
   Metric metric_;
   uint32_t* scores_;
   int64_t* indices_;
@@ -84,13 +113,28 @@ struct Problem {
   Lists lists;
   const bool* mask;
   Results results;
+  Conditions conditions{};  // that the mask and the picks leave to be tested
+  Candidates gathered{};    // all that a query may find, unless its count exceeds the capacity
+  int64_t first_query = 0;  // among those of `conditions` and `gathered`
 
   // At most `most` queries, from `first` on. Results keep their places.
   Problem batch(int64_t first, int64_t most) const {
-    return {std::min(most, queries - first), {lists.from_query(first)}, mask, results};
+    Problem part = *this;
+    part.queries = std::min(most, queries - first), part.first_query += first;
+    static_cast<torchpq::Lists&>(part.lists) = lists.from_query(first);
+    if (lists.probe_counts != nullptr) part.lists.probe_counts += first;
+    return part;
   }
 
   __device__ bool allows(int64_t row) const { return mask == nullptr || mask[row]; }
+  __device__ bool passes(int64_t query, uint32_t row) const {
+    return conditions.pass(first_query + query, row);
+  }
+
+  // The scans may then skip the query, or write anything for it.
+  __device__ bool has_gathered(int64_t query) const {
+    return gathered.counts != nullptr && *gathered.count(first_query + query) <= gathered.capacity;
+  }
 };
 
 // What the host code of a search has in hand.

@@ -106,11 +106,11 @@ class HitQueue {
     }
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i)
-      places[i] = queries[i] < 0 ? capacity : atomicAdd(workspace.candidate_count(queries[i]), 1);
+      places[i] = queries[i] < 0 ? capacity : atomicAdd(workspace.candidates.count(queries[i]), 1);
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       if (places[i] < capacity)
-        workspace.candidates[queries[i] * capacity + places[i]] = {rows[i], item.list};
+        workspace.candidates.rows[queries[i] * capacity + places[i]] = {rows[i], item.list};
     }
     count_ = 0;
     __syncwarp();

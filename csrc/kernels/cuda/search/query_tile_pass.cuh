@@ -9,27 +9,28 @@ namespace torchpq::cuda {
 
 // The operands of a lane's two rows. Returns that of their terms.
 template <int kSteps, class Decoder, class Bound>
-__device__ uint4 decode_rows(const Decoder& decoder, const Bound& bound, const int (&rows)[2],
-                             Stage& operands) {
+__device__ uint4 decode_rows(const Decoder& decoder, const Bound& bound, const Lists& lists,
+                             const int (&positions)[2], Stage& operands) {
   // t never changes, so the compiler would work out every decoder's offsets from it once, before
   // the loop over rows, and spill them for lack of registers. pin() hides that it is constant.
   int t = lane_id() % 4;
   pin(t);
   __builtin_assume(t >= 0 && t < 4);
 
+  const uint32_t rows[] = {lists.row_at(positions[0]), lists.row_at(positions[1])};
   decltype(decoder.fetch(0, 0)) fetched[2 * kSteps];
   uint4 chunks[2 * kSteps];
   float squares[2] = {};
 #pragma unroll
-  for (int i = 0; i < 2 * kSteps; ++i) fetched[i] = decoder.fetch(rows[i % 2], i / 2 * 4 + t);
+  for (int i = 0; i < 2 * kSteps; ++i) fetched[i] = decoder.fetch(static_cast<int>(rows[i % 2]), i / 2 * 4 + t);
 #pragma unroll
   for (int i = 0; i < 2 * kSteps; ++i) chunks[i] = decoder.decode(fetched[i], i / 2 * 4 + t);
 #pragma unroll
   for (int i = 0; i < 2 * kSteps; ++i) squares[i % 2] += Bound::squares(chunks[i]);
 #pragma unroll
   for (int i = 0; i < 2 * kSteps; i += 2) set_step(operands + i, chunks[i], chunks[i + 1]);
-  return term_operand(bound.row_term(sum_over_lanes(squares[0], 4), rows[0], true),
-                      bound.row_term(sum_over_lanes(squares[1], 4), rows[1], true));
+  return term_operand(bound.row_term(sum_over_lanes(squares[0], 4), positions[0], true),
+                      bound.row_term(sum_over_lanes(squares[1], 4), positions[1], true));
 }
 
 // Positions past the list's end repeat its last row.
@@ -53,7 +54,7 @@ __device__ void multiply_rows(const Problem& problem, const Rows& source, const 
     Stage operands;
     uint4 terms;
     source.with_decoder(
-        [&](const auto& decoder) { terms = decode_rows<kSteps>(decoder, bound, rows, operands); });
+        [&](const auto& decoder) { terms = decode_rows<kSteps>(decoder, bound, problem.lists, rows, operands); });
 #pragma unroll 1
     for (int query = 0; query < pairs; query += kQueriesAtOnce) {
       TileMask hits;

@@ -1,22 +1,30 @@
-// The last step of the bounded scan: the exact top k of each query's candidates.
+// The exact top k of each query's candidates: the last step of the bounded scan, and all that a query
+// with gathered rows needs.
 #pragma once
 
+#include "kernels/cuda/search/plan.cuh"
 #include "kernels/cuda/search/selection.cuh"
-#include "kernels/cuda/search/workspace.cuh"
 
 namespace torchpq::cuda {
 
-// A block a query. `first_query` places the batch within the whole problem.
+struct Shortlists {
+  Candidates candidates;
+  int64_t queries;
+  int64_t first_query = 0;            // within the whole problem
+  const Grade* thresholds = nullptr;  // (queries): if given, k candidates must be within each
+  QueryList unsettled{};              // if given, takes the queries that get no results
+};
+
+// A block a query.
 template <class Scorer>
 __global__ void __launch_bounds__(kMostRescoreThreads, Scorer::kResidentBlocks)
     rescore_kernel(const __grid_constant__ Results results,
-                   const __grid_constant__ Workspace workspace, int64_t first_query,
-                   Scorer scorer) {
-  const int64_t query = first_query + blockIdx.x;
-  const unsigned count = *workspace.candidate_count(blockIdx.x);
-  const Grade threshold = workspace.thresholds[blockIdx.x];
-  if (count <= workspace.plan.capacity) {
-    const Candidate* candidates = workspace.candidates + blockIdx.x * workspace.plan.capacity;
+                   const __grid_constant__ Shortlists shortlists, Scorer scorer) {
+  const int64_t query = shortlists.first_query + blockIdx.x;
+  const unsigned count = *shortlists.candidates.count(blockIdx.x);
+  const Grade threshold = shortlists.thresholds ? shortlists.thresholds[blockIdx.x] : kNoGrade;
+  if (count <= shortlists.candidates.capacity) {
+    const Candidate* candidates = shortlists.candidates.of(blockIdx.x);
     scorer.open();
     scorer.enter(query, 0, true);
     Selection selection(dynamic_shared<char>() + scorer.shared_bytes(), static_cast<int>(results.k),
@@ -29,23 +37,23 @@ __global__ void __launch_bounds__(kMostRescoreThreads, Scorer::kResidentBlocks)
     if (best.count == results.k || threshold == kNoGrade)
       return results.write(query, 0, results.k, best);
   }
-  if (threadIdx.x == 0)
-    workspace.unsettled.append(query);
+  if (threadIdx.x == 0 && shortlists.unsettled.count != nullptr) shortlists.unsettled.append(query);
 }
 
+// `cycles` is the expected cost of a query.
 template <class Scorer>
-void rescore(CudaContext& context, const Device& device, const Problem& batch,
-             const Workspace& workspace, int64_t first_query, const Scorer& scorer) {
+void rescore(const Job& job, const Shortlists& shortlists, double cycles, const Scorer& scorer) {
   // Small blocks waste least, but few queries, or much shared memory each, need large ones to fill
   // the device.
-  const int64_t k = batch.results.k, work = static_cast<int64_t>(workspace.plan.rescoring.cycles);
-  const int64_t to_fill = std::min(work / 4, 1024 * device.processors / batch.queries);
+  const Results& results = job.problem.results;
+  const int64_t k = results.k, work = static_cast<int64_t>(cycles);
+  const int64_t to_fill = std::min(work / 4, 1024 * job.device.processors / shortlists.queries);
   const int threads =
       power_of_two(std::max({work / 100, to_fill, k / 2, int64_t{scorer.shared_bytes()} / 128}),
                    kWarp, kMostRescoreThreads);
   const int bytes = scorer.shared_bytes() + Selection::shared_bytes(static_cast<int>(k), threads);
-  launch(context, rescore_kernel<Scorer>, {batch.queries, threads, bytes}, batch.results, workspace,
-         first_query, scorer);
+  launch(job.context, rescore_kernel<Scorer>, {shortlists.queries, threads, bytes}, results,
+         shortlists, scorer);
 }
 
 }  // namespace torchpq::cuda

@@ -32,7 +32,7 @@ struct RowTile {
     const auto fetch = [&](int first, int step) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const int row = min(item.row_at(begin + first + 8 * i), item.list_end - 1);
+        const int row = stored_row(begin + first + 8 * i);
 #pragma unroll
         for (int j = 0; j < kStageSteps; ++j) fetched[j][i] = decoder.fetch(row, chunk(step + j));
       }
@@ -75,8 +75,13 @@ struct RowTile {
   template <class Rows>
   __device__ void prefetch_next(const Rows& source) const {
     for (int i = begin + rows + threadIdx.x; i < min(begin + 2 * rows, item.end); i += blockDim.x) {
-      source.prefetch(min(item.row_at(i), item.list_end - 1));
+      if (problem.lists.picks == nullptr) source.prefetch(stored_row(i));
     }
+  }
+
+  // Positions past the list's end repeat its last row.
+  __device__ int stored_row(int position) const {
+    return problem.lists.row_at(min(item.row_at(position), item.list_end - 1));
   }
 
  private:

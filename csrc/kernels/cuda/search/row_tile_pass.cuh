@@ -18,7 +18,7 @@ class Hits {
       rows_[h] = hits_of(sums, h) & (queries.real(h) ? RowTile::real_rows() : 0);
       queries_[h] = queries.entry(h).query;
       if (rows_[h] != 0)
-        places_[h] = atomicAdd(workspace.candidate_count(queries_[h]), __popcll(rows_[h]));
+        places_[h] = atomicAdd(workspace.candidates.count(queries_[h]), __popcll(rows_[h]));
     }
   }
 
@@ -28,7 +28,7 @@ class Hits {
       for (; rows_[h] != 0 && places_[h] < capacity; rows_[h] &= rows_[h] - 1) {
         const int row =
             tile.item.list_begin + tile.begin + index_of_bit(__ffsll(rows_[h]) - 1, lane_id() % 4);
-        workspace.candidates[queries_[h] * capacity + places_[h]++] = {row, tile.item.list};
+        workspace.candidates.rows[queries_[h] * capacity + places_[h]++] = {row, tile.item.list};
       }
     }
   }
@@ -45,28 +45,57 @@ __device__ inline void keep_largest(Grade* slot, Grade value, bool wanted) {
                "r"(value), "r"(int{wanted}));
 }
 
+// Bit 8h + g: whether a row of group g among `upper` (h = 0) or `lower` passes for the lane's query h.
+__device__ inline uint32_t passing_groups(const Problem& problem, const RowTile& tile,
+                                          const QueryStream& queries, TileMask upper, TileMask lower) {
+  uint32_t passing = 0;
+#pragma unroll 1
+  while ((upper | lower) != 0) {
+    const bool h = upper == 0;
+    const int bit = __ffsll(h ? lower : upper) - 1;
+    upper &= upper - 1, lower &= lower - h;
+    const int row = tile.stored_row(tile.begin + index_of_bit(bit, lane_id() % 4));
+    passing |= problem.passes(h ? queries.entry(1).query : queries.entry(0).query, row) << (8 * h + bit / 8);
+  }
+  return passing;
+}
+
 // Keeps the best merit of each group of up to eight rows, by a maximum into one of the query's
 // slots. Different slots thus hold different rows, and the j-th best slot is no better than the
 // j-th best sampled row. The slot is a hash of the list and the group's place in it, which spreads
 // groups evenly and does not depend on which block comes first.
+//
+// A group whose best row fails the query's conditions is left out. Few groups hold two of the best.
 template <class Bound, class Sum, int kSums>
-__device__ void record_best(const Workspace& workspace, const Bound& bound,
-                            const Sum (&sums)[kSums], const QueryStream& queries,
-                            const RowTile& tile) {
-  constexpr int kGroupSums = std::min(kSums, 16);
-  const int slots = workspace.plan.slots;
+__device__ void record_best(const ProductPass& pass, const Bound& bound, const Sum (&sums)[kSums],
+                            const QueryStream& queries, const RowTile& tile) {
+  constexpr int kGroupSums = std::min(kSums, 16), kGroups = kSums / kGroupSums;
+  const int slots = pass.workspace.plan.slots;
   const uint32_t first_slot =
       (tile.item.list * 0x9e3779b1u >> 23) * 4 + tile.begin / kGroupSums * 2 + lane_id() % 4;
+  Sum best[2][kGroups];
+#pragma unroll
+  for (int i = 0; i < kSums; i += 2) {
+    Sum& of_group = best[i / 2 % 2][i / kGroupSums];
+    of_group = max(i % kGroupSums < 4 ? Bound::kNoMerit : of_group, max(sums[i], sums[i + 1]));
+  }
+  uint32_t passing = ~0u;  // bit 8h + group
+  if (pass.problem.conditions.count > 0) {
+    TileMask leaders[2] = {};
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) {
+      const int h = i / 2 % 2;
+      leaders[h] |= TileMask{sums[i] == best[h][i / kGroupSums]} << (i / 4 * 2 + i % 2);
+    }
+    passing = passing_groups(pass.problem, tile, queries, leaders[0], leaders[1]);
+  }
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    Grade* own = workspace.slots + queries.entry(h).query * slots;
+    Grade* own = pass.workspace.slots + queries.entry(h).query * slots;
 #pragma unroll
-    for (int first = 0; first < kSums; first += kGroupSums) {
-      Sum best = Bound::kNoMerit;
-      for (int i = first + 2 * h; i < first + kGroupSums; i += 4)
-        best = max(best, max(sums[i], sums[i + 1]));
-      keep_largest(own + ((first_slot + first / kGroupSums * 4) & (slots - 1)),
-                   ~bound.sample_grade(best), queries.real(h) && best > Bound::kNoMerit);
+    for (int group = 0; group < kGroups; ++group) {
+      keep_largest(own + ((first_slot + group * 4) & (slots - 1)), ~bound.sample_grade(best[h][group]),
+                   queries.real(h) && best[h][group] > Bound::kNoMerit && (passing >> (8 * h + group) & 1));
     }
   }
 }
@@ -93,7 +122,7 @@ __device__ void multiply_tile(const ProductPass& pass, const Bound& bound, const
     queries.look_ahead();
     if (pass.sample) {
       bound.weigh(sums, dynamic_shared<uint4>());
-      record_best(workspace, bound, sums, queries, tile);
+      record_best(pass, bound, sums, queries, tile);
     } else {
       hits.write(workspace, tile);
       hits.claim(workspace, sums, queries);

@@ -38,7 +38,6 @@ __global__ void count_pairs_kernel(const __grid_constant__ Problem problem,
 __global__ void __launch_bounds__(kSumThreads)
     sum_lists_kernel(const __grid_constant__ Lists lists,
                      const __grid_constant__ Grouping grouping) {
-  __shared__ int64_t warp_sums[kWarp];
   const bool of_pairs = blockIdx.x == 2;
 
   int64_t carried = 0;
@@ -49,14 +48,9 @@ __global__ void __launch_bounds__(kSumThreads)
       const int pairs = static_cast<int>(grouping.list_pairs[list * kCounterStride]);
       own = of_pairs ? pairs : count_items(grouping.passes[blockIdx.x], pairs, lists.rows_of(list));
     }
-    const int64_t through = sum_through_lane(own);
-    if (lane_id() == kWarp - 1) warp_sums[warp_id()] = through;
-    __syncthreads();
-    const int64_t warp_sum = warp_sums[lane_id()], through_warp = sum_through_lane(warp_sum);
-    const int64_t before =
-        carried + __shfl_sync(kAllLanes, through_warp - warp_sum, warp_id()) + through - own;
-    carried += __shfl_sync(kAllLanes, through_warp, kWarp - 1);
-    __syncthreads();
+    const auto [through, total] = sum_through_thread(own);
+    const int64_t before = carried + through - own;
+    carried += total;
     if (list > lists.count) continue;
     if (of_pairs)
       grouping.first_pair[list] = static_cast<int>(before);

@@ -6,9 +6,6 @@
 
 namespace torchpq::cuda {
 
-// Words between counters; atomics on one cache line would queue up.
-constexpr int kCounterStride = 8;
-
 // All arrays are null for a flat search, where pair i is query i and stays in place.
 struct Grouping {
   Pass passes[2];

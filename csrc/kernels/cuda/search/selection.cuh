@@ -28,6 +28,10 @@ class Selection {
     __syncthreads();
   }
 
+  // From here on, offers keep nothing. They count this thread's grades below `end`.
+  __device__ void only_count(Grade end) { counts_below_ = end, may_guess_ = false; }
+  __device__ unsigned counted() const { return counted_; }
+
   // Offers items [0, items), except those that `mask`, if given, bars. A warp calls
   // grade_at(i, lanes) with consecutive items, of which those in its first `lanes` lanes count.
   // kUnroll suits a cheap grade_at.
@@ -61,6 +65,11 @@ class Selection {
       if (mask != nullptr) {
         for (int i = 0; i < kPerThread; ++i)
           grades[i] = mask[min(first + i * stride, items - 1)] ? grades[i] : kNoGrade;
+      }
+      if (counts_below_ > 0) {
+        for (const Grade grade : grades) counted_ += grade < counts_below_;
+        __syncthreads();  // callers rely on the one that ends keep()
+        continue;
       }
       if (may_guess_ && items > 2 * kept(k_) && k_ <= warps * span / 2) guess_limit(grades);
       may_guess_ = false;
@@ -215,6 +224,8 @@ class Selection {
   Key first_;
   Key limit_;
   bool may_guess_;
+  Grade counts_below_ = 0;
+  unsigned counted_ = 0;
 };
 
 }  // namespace torchpq::cuda

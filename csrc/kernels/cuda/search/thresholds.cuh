@@ -57,9 +57,10 @@ __global__ void set_thresholds_kernel(const __grid_constant__ Problem batch,
       [&](int, float4 terms) { threshold = min(threshold, bound.threshold(terms, sampled)); });
   threshold = sampled == kNoGrade ? kNoGrade : __reduce_min_sync(kAllLanes, threshold);
 
-  if (lane_id() == 0) workspace.thresholds[query] = threshold;
+  const bool is_done = batch.has_gathered(query);
+  if (lane_id() == 0) workspace.thresholds[query] = is_done ? kNoGrade : threshold;
   each_place([&](int place, float4 terms) {
-    workspace.entries[place].start = bound.start(terms, threshold);
+    workspace.entries[place].start = is_done ? Bound::kHopelessStart : bound.start(terms, threshold);
   });
 }
 

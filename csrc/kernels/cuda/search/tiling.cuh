@@ -44,7 +44,7 @@ struct Workload {
   double list_rows;
 
   Workload(const Lists& all, int64_t queries) : list_rows(all.mean_rows()) {
-    const auto nprobe = static_cast<double>(std::min(all.nprobe, all.count));
+    const auto nprobe = static_cast<double>(all.usual_probes());
     lists = all.count * (1 - std::pow(1 - nprobe / all.count, queries));
     list_pairs = queries * nprobe / lists;
   }

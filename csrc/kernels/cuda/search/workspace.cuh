@@ -5,20 +5,12 @@
 
 namespace torchpq::cuda {
 
-struct alignas(8) Candidate {
-  int row;
-  int list;
-};
-
 struct alignas(8) Entry {
   int query;
   uint32_t start;  // for a Bound's query_term() in the pass to come
 };
 
 struct Workspace {
-  // A count of candidates that sends its query to the exact scan.
-  static constexpr unsigned kOverflowed = 1u << 30;
-
   BoundedPlan plan;
   Grouping grouping;
 
@@ -28,13 +20,12 @@ struct Workspace {
   float4* terms;   // (places): what a Bound needs to know of each pair
 
   Grade* thresholds;      // (queries)
-  Candidate* candidates;  // (queries, capacity)
+  Candidates candidates;  // positions, until they are sifted
 
   QueryList unsettled;  // of all batches: the queries left to the exact scan
 
-  // Zeroed for each batch. They follow unsettled.count in memory.
+  // Zeroed for each batch, like the candidates' counts. They follow unsettled.count in memory.
   unsigned long long* items_taken;  // (2): by the full pass and by the sample pass
-  unsigned* candidate_counts;       // (queries, kCounterStride), also beyond the capacity
   Grade* slots;  // (queries, slots): the complement of the best sampled grade; 0 is empty
   char* zeroed_end;
 
@@ -49,10 +40,6 @@ struct Workspace {
   // For plans.h, after the batch is rescored. It waits for the GPU.
   void tally_batch(CudaContext& context, int64_t queries) const;
 
-  __device__ unsigned* candidate_count(int query) const {
-    return candidate_counts + query * kCounterStride;
-  }
-
   __device__ void enter_pair(int place, Entry entry, float4 pair_terms) const {
     entries[place] = entry;
     terms[place] = pair_terms;
@@ -66,5 +53,8 @@ struct Workspace {
     vectors[(vector * plan.steps + step) * kStepWords + place_in_step(word)] = value;
   }
 };
+
+// Turns the candidates' positions into rows, and drops those that fail their query's conditions.
+void sift_candidates(CudaContext& context, const Problem& batch, const Candidates& candidates);
 
 }  // namespace torchpq::cuda

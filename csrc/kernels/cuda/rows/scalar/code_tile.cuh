@@ -72,13 +72,14 @@ class CodeTile {
 #pragma unroll(kAlignment == 16 ? 2 : 1)
     for (int row = threadIdx.x / 8; row < rows_; row += blockDim.x / 8) {
       uint4* column = memory() + column_of(row);
+      const uint32_t stored = stored_row(row);
 #pragma unroll 2
       for (int chunk = threadIdx.x % 8; chunk < chunks; chunk += 8) {
         if (kBits == 8 && kAlignment == 16 && chunk < codes.chunks()) {
-          __pipeline_memcpy_async(column + chunk * stride(), codes.row(first_row_ + row) + 16 * chunk, 16);
+          __pipeline_memcpy_async(column + chunk * stride(), codes.row(stored) + 16 * chunk, 16);
           continue;
         }
-        const uint4 words = codes.chunk<kAlignment>(first_row_ + row, chunk);
+        const uint4 words = codes.chunk<kAlignment>(stored, chunk);
         if (kBits == 8) {
           column[chunk * stride()] = words;
         } else {
@@ -119,7 +120,7 @@ class CodeTile {
     const bool exists = column < columns() && row < rows_;
     const bool real = exists && batch_.problem.allows(first_row_ + row);
     const bool has_nibbles = stored.format.bits == 4;
-    const float scale = exists ? stored.scales[first_row_ + row] / (has_nibbles ? 16 : 1) : 0;
+    const float scale = exists ? stored.scales[stored_row(row)] / (has_nibbles ? 16 : 1) : 0;
     __pipeline_wait_prior(0);
     __syncthreads();
     if (column < columns()) {
@@ -132,6 +133,8 @@ class CodeTile {
   }
 
  private:
+  __device__ uint32_t stored_row(int row) const { return batch_.problem.lists.row_at(first_row_ + row); }
+
   __device__ static int column_of(int row) {
     return (row & ~(kStripRows - 2)) | (row & 0xe) << 2 | (row & 0x30) >> 3;
   }

@@ -56,7 +56,7 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
   const bool is_forced = scan_choice() == ScanChoice::kIntegerWherePossible;
   if (!(is_forced || scan_choice() == ScanChoice::kFastest) || lists.nprobe == 0 ||
       lists.rows == 0 || lists.rows > kMostRows || lists.count > kMostLists ||
-      problem.results.k > kMostK || problem.queries > kScratchLimit / 64 ||
+      problem.results.k > kMostK || problem.results.counts != nullptr || problem.queries > kScratchLimit / 64 ||
       !(lists.flat() || lists.probe_scores != nullptr)) {
     return std::nullopt;
   }
@@ -64,6 +64,9 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
   IntegerPlan plan{.steps = static_cast<int>(ceil_div<int64_t>(format.m, kStepBytes)),
                    .first_groups = k + k / 8 + tune("FIRST", 3),
                    .later_groups = 2 * k + 256};
+  const bool has_conditions = problem.conditions.count > 0;
+  plan.step_groups = plan.first_groups + (has_conditions ? 48 : 0);
+  plan.steps_on = has_conditions ? 16 : 0;
   const Workload work(lists, problem.queries);
   if (!fit_tiles(job.device, work, plan) ||
       settling_shared_bytes(plan, k, kMostRescoreThreads) > job.device.block_shared_bytes) {
@@ -74,8 +77,9 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
   // left to the exact scan, so there is room for several times the mean.
   constexpr int64_t kPoolBounds = kScratchLimit * 3 / 4 / sizeof(Grade);
   const double padding = lists.nprobe * (kStripRows / kGroupRows);
-  const double mean = lists.nprobe * lists.mean_rows() / kGroupRows + padding,
+  const double usual = lists.usual_probes() * (lists.mean_rows() + kStripRows) / kGroupRows,
                most = lists.rows / kGroupRows + padding;
+  const double mean = lists.least_probes == 0 ? usual : padding + usual * (has_conditions ? 8 : 1);
   const double query_bytes = plan.steps * kStepBytes + (lists.nprobe + 1) * (sizeof(IntegerPair) + 8);
   const auto most_queries = static_cast<int64_t>(
       std::min(kPoolBounds / std::min(2 * mean, most), kScratchLimit / 16 / query_bytes));
@@ -84,7 +88,7 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
   const double roomy = std::clamp<double>(4 * mean * plan.batch, kPoolBounds / 16, kPoolBounds);
   plan.bounds = static_cast<int64_t>(std::min(most * plan.batch, roomy));
   plan.pass = cut_into_items(Workload(lists, plan.batch), plan);
-  plan.cycles = is_forced ? 0 : cycles_of(job, work, plan, format, costs, mean);
+  plan.cycles = is_forced ? 0 : cycles_of(job, work, plan, format, costs, usual);
   return plan.cycles < rival_cycles ? std::optional(plan) : std::nullopt;
 }
 

@@ -23,7 +23,9 @@ struct IntegerPlan {
   Grid grid;
   Pass pass;
   int first_groups;  // that a query scores first
-  int later_groups;  // the most that it may score next
+  int step_groups;   // that it scores next, best first, while more than these are left
+  int steps_on;      // how often; only conditions, which the bounds ignore, leave so many
+  int later_groups;  // the most that it may score last
   int64_t batch;     // queries that share the scratch memory
   int64_t bounds;    // that they have room for
 };

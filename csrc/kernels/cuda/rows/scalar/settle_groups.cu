@@ -7,13 +7,14 @@ namespace torchpq::cuda {
 namespace {
 
 struct Group {
-  int first_row;  // until it is located, its place among the query's bounds
-  int last_row;
+  int first;  // a position; until it is located, its place among the query's bounds
+  int last;
   int list;
+  uint32_t passing;  // a bit a row
 };
 
 constexpr int most_groups(const IntegerPlan& plan) {
-  return std::max(plan.first_groups, plan.later_groups);
+  return std::max(plan.step_groups, plan.later_groups);
 }
 
 // One query, by a whole block. Shared memory holds a Selection, the leading keys, and groups.
@@ -35,25 +36,26 @@ class Settling {
       if (!batch_.problem.lists.flat())
         prefetch_line(batch_.problem.lists.probes + blockIdx.x * nprobe_ + probe);
     }
+    if (batch_.problem.has_gathered(blockIdx.x)) return true;
     if (firsts_[0] < 0) return false;
-    Selection of_groups(dynamic_shared<char>(), batch_.plan.first_groups);
-    of_groups.offer<Selection::kPerThread>(
-        count_, nullptr, [&](int i, int) { return bounds_[i]; }, [](int i) { return i; });
-    const SortedKeys first = of_groups.finish();
-    for (int i = threadIdx.x; i < first.count; i += blockDim.x)
-      groups()[i].first_row = row_of(first.keys[i]);
-
-    Key last_scored = first.at(batch_.plan.first_groups - 1);
+    const IntegerPlan& plan = batch_.plan;
+    Key unscored = 0;  // groups with lower keys are scored
     Grade threshold = kNoGrade;
-    SortedKeys best{};
+    int found = 0;
 #pragma unroll 1
-    for (int chosen = first.count; chosen > 0; last_scored = kNoKey) {
-      best = score(scorer, chosen, best, threshold);
-      threshold = min(grade_of(best.at(k_ - 1)), kNoGrade - 1);
-      chosen = grade_of(last_scored) <= threshold ? choose(last_scored, threshold) : 0;
-      if (chosen > batch_.plan.later_groups) return false;
+    for (int step = 0; unscored != kNoKey && grade_of(unscored) <= threshold; ++step) {
+      int chosen = step == 0 ? INT32_MAX : choose_all(unscored, threshold);
+      if (chosen == 0) break;
+      if (step > plan.steps_on && chosen > plan.later_groups) return false;
+      if (step <= plan.steps_on && chosen > plan.step_groups) {
+        chosen = choose_best(step == 0 ? plan.first_groups : plan.step_groups, unscored, threshold);
+      } else {
+        unscored = kNoKey;
+      }
+      found = score(scorer, chosen, found, threshold);
+      threshold = min(found == k_ ? grade_of(leaders()[k_ - 1]) : kNoGrade, kNoGrade - 1);
     }
-    batch_.problem.results.write(query(), 0, k_, best);
+    batch_.problem.results.write(query(), 0, k_, {leaders(), found});
     return true;
   }
 
@@ -62,12 +64,22 @@ class Settling {
  private:
   __device__ Key* leaders() const {
     return reinterpret_cast<Key*>(dynamic_shared<char>() +
-                                  Selection::shared_bytes(batch_.plan.first_groups, blockDim.x));
+                                  Selection::shared_bytes(batch_.plan.step_groups, blockDim.x));
   }
   __device__ Group* groups() const { return reinterpret_cast<Group*>(leaders() + k_); }
 
-  // Notes the groups after `last_scored` whose bounds are within the threshold, and counts them.
-  __device__ int choose(Key last_scored, Grade threshold) const {
+  // Both note unscored groups whose bounds are within the threshold, and count them.
+  __device__ int choose_best(int most, Key& unscored, Grade threshold) const {
+    Selection selection(dynamic_shared<char>(), most, unscored, threshold);
+    selection.offer<Selection::kPerThread>(
+        count_, nullptr, [&](int i, int) { return bounds_[i]; }, [](int i) { return i; });
+    const SortedKeys best = selection.finish();
+    for (int i = threadIdx.x; i < best.count; i += blockDim.x) groups()[i].first = row_of(best.keys[i]);
+    unscored = best.count == most ? best.keys[most - 1] + 1 : kNoKey;
+    return best.count;
+  }
+
+  __device__ int choose_all(Key unscored, Grade threshold) const {
     constexpr int kTogether = 8;
     __shared__ int chosen;
     if (threadIdx.x == 0) chosen = 0;
@@ -78,9 +90,9 @@ class Settling {
         own[j] = first + j * blockDim.x < count_ ? bounds_[first + j * blockDim.x] : kNoGrade;
       for (int j = 0; j < kTogether; ++j) {
         const int i = first + j * blockDim.x;
-        if (own[j] > threshold || make_key(own[j], i) <= last_scored) continue;
+        if (own[j] > threshold || make_key(own[j], i) < unscored) continue;
         const int place = atomicAdd(&chosen, 1);
-        if (place < batch_.plan.later_groups) groups()[place].first_row = i;
+        if (place < batch_.plan.later_groups) groups()[place].first = i;
       }
     }
     __syncthreads();
@@ -97,33 +109,49 @@ class Settling {
     const Lists& lists = batch_.problem.lists;
     const int list = lists.probed(blockIdx.x * nprobe_ + probe);
     const RowRange rows = lists.rows_of(list);
-    return {static_cast<int>(rows.begin) + (bound - firsts_[probe]) * kGroupRows,
-            static_cast<int>(rows.end) - 1, list};
+    const int first = static_cast<int>(rows.begin) + (bound - firsts_[probe]) * kGroupRows;
+    const int length = min(static_cast<int>(rows.end) - first, kGroupRows);
+    return {first, static_cast<int>(rows.end) - 1, list, (1u << max(length, 0)) - 1};
   }
 
-  // The best k of the `earlier` keys and the rows of the first `chosen` groups.
+  // Of the chosen groups' rows. Those past a list's end repeat its last.
+  __device__ uint32_t row_at(int i) const {
+    const Group& group = groups()[i / kGroupRows];
+    return batch_.problem.lists.row_at(min(group.first + i % kGroupRows, group.last));
+  }
+
+  __device__ void apply_filter(int rows) const {
+    const Problem& problem = batch_.problem;
+    __syncthreads();
+    for (int i = threadIdx.x; i < rows; i += blockDim.x) {
+      if (!problem.allows(row_at(i)) || !problem.passes(blockIdx.x, row_at(i)))
+        atomicAnd(&groups()[i / kGroupRows].passing, ~(1u << i % kGroupRows));
+    }
+  }
+
+  // Makes the best k of the `earlier` leaders and the `chosen` groups' rows the leaders, and counts
+  // them.
   template <class Scorer>
-  __device__ SortedKeys score(const Scorer& scorer, int chosen, SortedKeys earlier,
-                              Grade threshold) const {
-    for (int i = threadIdx.x; i < chosen; i += blockDim.x) groups()[i] = located(groups()[i].first_row);
-    for (int i = threadIdx.x; i < earlier.count; i += blockDim.x) leaders()[i] = earlier.keys[i];
+  __device__ int score(const Scorer& scorer, int chosen, int earlier, Grade threshold) const {
+    const int rows = chosen * kGroupRows;
+    if (rows == 0) return earlier;
+    for (int i = threadIdx.x; i < chosen; i += blockDim.x) groups()[i] = located(groups()[i].first);
+    if (batch_.problem.mask != nullptr || batch_.problem.conditions.count > 0) apply_filter(rows);
     if (threadIdx.x == 0) atomicAdd(batch_.rescored, chosen);
     Selection selection(dynamic_shared<char>(), k_, 0, threshold);
-    const int rows = chosen * kGroupRows;
-    const auto row_at = [&](int i) {
-      return i < rows ? groups()[i / kGroupRows].first_row + i % kGroupRows
-                      : row_of(leaders()[i - rows]);
-    };
     const auto grade_at = [&](int i, int lanes) {
-      const Group group = groups()[min(i, rows - 1) / kGroupRows];
-      const int row = group.first_row + i % kGroupRows;
-      const Grade grade = scorer.grade(query(), group.list, min(row, group.last_row),
-                                       min(lanes, rows - uniform(i)));
+      const Group& group = groups()[min(i, rows - 1) / kGroupRows];
+      const Grade grade =
+          scorer.grade(query(), group.list, row_at(min(i, rows - 1)), min(lanes, rows - uniform(i)));
       if (i >= rows) return grade_of(leaders()[i - rows]);
-      return row <= group.last_row && batch_.problem.allows(row) ? grade : kNoGrade;
+      return group.passing >> i % kGroupRows & 1 ? grade : kNoGrade;
     };
-    selection.offer(rows + earlier.count, nullptr, grade_at, row_at);
-    return selection.finish();
+    selection.offer(rows + earlier, nullptr, grade_at,
+                    [&](int i) { return i < rows ? row_at(i) : row_of(leaders()[i - rows]); });
+    const SortedKeys best = selection.finish();
+    for (int i = threadIdx.x; i < best.count; i += blockDim.x) leaders()[i] = best.keys[i];
+    __syncthreads();
+    return best.count;
   }
 
   const IntegerBatch& batch_;
@@ -145,7 +173,7 @@ __global__ void __launch_bounds__(kMostRescoreThreads)
 }  // namespace
 
 int64_t settling_shared_bytes(const IntegerPlan& plan, int k, int threads) {
-  return Selection::shared_bytes(plan.first_groups, threads) + k * sizeof(Key) +
+  return Selection::shared_bytes(plan.step_groups, threads) + k * sizeof(Key) +
          most_groups(plan) * sizeof(Group);
 }
 
