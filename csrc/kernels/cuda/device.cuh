@@ -126,17 +126,6 @@ __device__ Piece<T, kWidth> load_piece(const T* data) {
   return *reinterpret_cast<const Piece<T, kWidth>*>(data);
 }
 
-template <class T>
-__device__ T from_lane(T value, int lane) {
-  return __shfl_sync(kAllLanes, value, lane);
-}
-
-template <class T, int kWidth>
-__device__ Piece<T, kWidth> from_lane(Piece<T, kWidth> piece, int lane) {
-  for (T& value : piece.values) value = from_lane(value, lane);
-  return piece;
-}
-
 // Whether rows of `width` elements from `data` can be read as Fours. Null data can.
 template <class T>
 bool in_fours(const T* data, int64_t width) {

@@ -83,8 +83,8 @@ struct Ordering {
 // One block scores a query's gathered rows, so few queries gather few.
 int gathering_capacity(const Search& args) {
   const Lists lists{args.lists};
-  const double most = lists.flat() ? lists.rows / kRowsForGathered + kAlwaysGathered
-                                   : 2 * lists.nprobe * lists.mean_rows() + args.top.k;
+  const double repaid = lists.rows / kRowsForGathered + kAlwaysGathered;
+  const double most = std::min(repaid, 2 * lists.nprobe * lists.mean_rows() + args.top.k);
   return static_cast<int>(std::min<double>({most, 128.0 * args.count, kMostGathered}));
 }
 
@@ -122,7 +122,7 @@ Problem filtered_problem(CudaContext& context, const Search& args, int64_t width
 }
 
 int64_t most_queries(const Search& args) {
-  constexpr int kBytesForPair = 33;  // in widening.cu, and for the scores that it ranks
+  constexpr int kBytesForPair = 21;  // in widening.cu
   const Filter& filter = args.filter;
   int64_t bytes = 64 + (filter.centroids != nullptr ? args.lists.count * kBytesForPair : 0);
   if (!filter.exclusion.is_shared) bytes += table_bytes(filter.exclusion);

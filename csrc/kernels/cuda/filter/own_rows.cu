@@ -47,25 +47,71 @@ class Sketch {
   bool applies_;
 };
 
+// A warp's passing rows of one list, on their way to their queries' candidates. Many share the wait
+// for their places.
+class Gatherer {
+ public:
+  static constexpr unsigned kMostOfRun = kWarp;  // rows that lie denser are quicker to scan
+
+  __device__ Gatherer(const Candidates& gathered, int list) : gathered_(gathered), list_(list) {}
+
+  __device__ void add(const RowRun& run, uint32_t chosen, unsigned query) {
+    for (unsigned lanes; (lanes = __ballot_sync(kAllLanes, chosen != 0)) != 0; chosen &= chosen - 1) {
+      uint32_t row = 0;
+      for (int i = 0; i < RowRun::kPerLane; ++i) row = (chosen & -chosen) == 1u << i ? run.rows[i] : row;
+      if (chosen != 0) queue()[count_ + __popc(lanes & ((1u << lane_id()) - 1))] = {query, row};
+      count_ += __popc(lanes);
+      if (count_ > kRoom - kWarp) flush();
+    }
+  }
+
+  __device__ void flush() {
+    __syncwarp();
+    for (int i = lane_id(); i < count_; i += kWarp) {
+      const auto [query, row] = queue()[i];
+      const unsigned place = atomicAdd(gathered_.count(query), 1);
+      if (place < gathered_.capacity) gathered_.of(query)[place] = {static_cast<int>(row), list_};
+    }
+    count_ = 0;
+    __syncwarp();
+  }
+
+ private:
+  static constexpr int kRoom = 2 * kWarp;
+
+  __device__ static uint2* queue() {
+    __shared__ uint2 of_warp[kWarps][kRoom];
+    return of_warp[warp_id()];
+  }
+
+  const Candidates& gathered_;
+  int list_;
+  int count_ = 0;
+};
+
+// Goes through the queries of the lanes that are `wanted`.
 __device__ void count_run(const Problem& problem, const Census& census, const RowRun& run, int list,
-                          int query) {
+                          int lane_query, bool wanted, Gatherer& gatherer) {
   const Conditions& all = problem.conditions;
-  const uint32_t counted = all.first(census.counted).passing(query, run.rows, run.alive);
-  const unsigned total = __reduce_add_sync(kAllLanes, __popc(counted));
-  if (total == 0) return;
-  if (census.passing != nullptr && lane_id() == 0)
-    atomicAdd(census.passing + list * problem.queries + query, total);
-  const Candidates& gathered = problem.gathered;
-  // A count beyond the capacity need not be exact.
-  if (gathered.counts == nullptr || uniform(__ldcg(gathered.count(query))) > gathered.capacity) return;
-  run.append(all.after(census.counted).passing(query, run.rows, counted), gathered.count(query),
-             [&](unsigned place, uint32_t row) {
-               if (place < gathered.capacity) gathered.of(query)[place] = {static_cast<int>(row), list};
-             });
+  const unsigned gathering = __ballot_sync(kAllLanes, wanted && problem.has_gathered(lane_query));
+  unsigned own_total = 0;
+#pragma unroll 1
+  for (unsigned lanes = __ballot_sync(kAllLanes, wanted); lanes != 0; lanes &= lanes - 1) {
+    const int lane = __ffs(lanes) - 1, query = lane_query - lane_id() + lane;
+    const uint32_t counted = all.first(census.counted).passing(query, run.rows, run.alive);
+    const unsigned total = RowRun::count(counted);
+    if (lane == lane_id()) own_total = total;
+    if (total > 0 && total <= Gatherer::kMostOfRun && (gathering >> lane & 1))
+      gatherer.add(run, all.after(census.counted).passing(query, run.rows, counted), query);
+  }
+  if (own_total > Gatherer::kMostOfRun && (gathering >> lane_id() & 1))
+    atomicMax(problem.gathered.count(lane_query), Candidates::kOverflowed);
+  if (own_total > 0 && census.passing != nullptr)
+    atomicAdd(census.passing + lane_query * problem.lists.count + list, own_total);
 }
 
 // `parts` blocks share a list. Its units of work are runs by groups of queries.
-__global__ void __launch_bounds__(kWarps* kWarp)
+__global__ void __launch_bounds__(kWarps* kWarp, 8)
     census_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Census census,
                   int round, int parts) {
   const int list = blockIdx.x / parts, queries = static_cast<int>(problem.queries);
@@ -86,13 +132,15 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     const RowRun run(problem.lists, problem.mask, rows.begin + unit / groups * RowRun::kLength,
                      rows.end);
     const Sketch sketch(problem.conditions.tests[0], run);
-#pragma unroll 1
-    for (int query = lane_query; __any_sync(kAllLanes, wanted != 0); query += kWarp, wanted /= 2) {
-#pragma unroll 1
-      for (unsigned lanes = __ballot_sync(kAllLanes, wanted % 2 == 1 && sketch.may_pass(query));
-           lanes != 0; lanes &= lanes - 1)
-        count_run(problem, census, run, list, query - lane_id() + __ffs(lanes) - 1);
+    Gatherer gatherer(problem.gathered, list);
+#pragma unroll
+    for (int i = 0; i < kQueriesTogether / kWarp; ++i) {
+      if (wanted >> i & 1 && !sketch.may_pass(lane_query + i * kWarp)) wanted ^= 1 << i;
     }
+#pragma unroll 1
+    for (int query = lane_query; __any_sync(kAllLanes, wanted != 0); query += kWarp, wanted /= 2)
+      count_run(problem, census, run, list, query, wanted % 2 == 1, gatherer);
+    gatherer.flush();
   }
 }
 

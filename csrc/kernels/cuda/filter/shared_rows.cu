@@ -9,34 +9,32 @@ constexpr int kMostThreads = 1024;
 
 __global__ void mask_rows_kernel(const __grid_constant__ Problem problem, Conditions shared,
                                  bool* mask) {
-  const int64_t first = int64_t{blockIdx.x} * blockDim.x * RowRun::kPerLane;
-  const RowRange own{first, min(first + blockDim.x * RowRun::kPerLane, problem.lists.rows)};
-  for_runs(problem.lists, problem.mask, own, [&](const RowRun& run) {
-    const uint32_t passing = shared.passing(0, run.rows, run.alive);
-    const int64_t lane_row = first + warp_id() * RowRun::kLength + lane_id();
-    for (int i = 0; i < RowRun::kPerLane; ++i) {
-      if (lane_row + i * kWarp < own.end) mask[run.rows[i]] = passing >> i & 1;
-    }
-  });
+  const int64_t first = grid_thread() / kWarp * RowRun::kLength, end = problem.lists.rows;
+  const RowRun run(problem.lists, problem.mask, first, end);
+  const uint32_t passing = shared.passing(0, run.rows, run.alive);
+  for (int i = 0; i < RowRun::kPerLane; ++i) {
+    if (first + i * kWarp + lane_id() < end) mask[run.rows[i]] = passing >> i & 1;
+  }
 }
 
-// A block a list. Its picks stay within its own span, in no fixed order.
+// A block a list. Its picks lie in order at the start of its own span.
 __global__ void __launch_bounds__(kMostThreads)
     pick_rows_kernel(const __grid_constant__ Problem problem, Conditions shared, int counted,
                      uint32_t* picks, int64_t* ends, unsigned* passing) {
-  __shared__ unsigned picked, passed;
-  if (threadIdx.x == 0) picked = passed = 0;
-  __syncthreads();
   const RowRange rows = problem.lists.rows_of(blockIdx.x);
-  for_runs(problem.lists, problem.mask, rows, [&](const RowRun& run) {
-    const uint32_t alive = shared.first(counted).passing(0, run.rows, run.alive);
-    const unsigned total = __reduce_add_sync(kAllLanes, __popc(alive));
-    if (lane_id() == 0) atomicAdd(&passed, total);
-    run.append(shared.after(counted).passing(0, run.rows, alive), &picked,
-               [&](unsigned place, uint32_t row) { picks[rows.begin + place] = row; });
-  });
-  __syncthreads();
-  if (threadIdx.x == 0) ends[blockIdx.x] = rows.begin + picked, passing[blockIdx.x] = passed;
+  int64_t end = rows.begin, passed = 0;
+  for (int64_t first = rows.begin; first < rows.end; first += blockDim.x * RowRun::kPerLane) {
+    const RowRun run(problem.lists, problem.mask, first + warp_id() * RowRun::kLength, rows.end);
+    const uint32_t alive = shared.first(counted).passing(0, run.rows, run.alive),
+                   picked = shared.after(counted).passing(0, run.rows, alive);
+    passed += __popc(alive);
+    const auto [through, total] = sum_through_thread(__popc(picked));
+    run.list(picked, uniform(static_cast<int>(through) - __popc(picked)),
+             [&](unsigned place, uint32_t row) { picks[end + place] = row; });
+    end += total;
+  }
+  passed = sum_through_thread(passed).total;
+  if (threadIdx.x == 0) ends[blockIdx.x] = end, passing[blockIdx.x] = passed;
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ const unsigned* pick_rows(CudaContext& context, Problem& problem, Conditions sha
 // own_rows.cu: the other conditions are tested for each query.
 
 struct Census {
-  unsigned* passing;      // (lists, queries), zeroed; or null
+  unsigned* passing;      // (queries, lists), zeroed; or null
   const uint8_t* rounds;  // (lists, queries): the round that counts each pair; or null for all
   int counted;            // of the problem's conditions
 };

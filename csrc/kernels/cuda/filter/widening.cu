@@ -4,112 +4,117 @@
 // Where queries have conditions of their own, rows are counted in rounds, so that a filter that
 // passes much is tested on few lists: first on twice nprobe, then on as many as that share
 // suggests, and then on all.
+#include "kernels/cuda/filter/ranking.cuh"
 #include "kernels/cuda/filter/steps.cuh"
+#include "kernels/cuda/rows/point_tiles.cuh"
 #include "kernels/cuda/search/arena.cuh"
 
 namespace torchpq::cuda {
 namespace {
 
-constexpr int kThreads = 256;
 constexpr int kRounds = 3;
+
+// Where a query stands between rounds. It starts as zeros.
+struct Standing {
+  Key least_end;    // of its best nprobe lists
+  Key counted_end;  // of the lists whose rows are counted
+  int64_t wanted;   // rows that must pass
+  int counted;      // lists
+  bool is_done;
+};
 
 struct Walk {
   Problem problem;
   Lists whole;
   Condition exclusion;
-  const int64_t* ranked;       // (queries, lists)
-  const float* ranked_scores;  // (queries, lists)
+  Metric metric;
   const unsigned* shared_passing;
+  const Grade* grades;  // (queries, lists)
 
   unsigned* own_passing;  // of the Census, like the next
   uint8_t* rounds;
-  int* counted_lists;  // (queries), zeroed: how many of the ranking have counts; -1 when done
+  Standing* standings;  // null without rounds
 
   int64_t* probes;  // the results
   float* probe_scores;
   int* probe_counts;
 
   __device__ int lists() const { return static_cast<int>(whole.count); }
-  __device__ int64_t place(int rank) const { return int64_t{blockIdx.x} * lists() + rank; }
-  __device__ int64_t pair(int64_t list) const { return list * problem.queries + blockIdx.x; }
+  __device__ int64_t place(int list) const { return int64_t{blockIdx.x} * lists() + list; }
+  __device__ Ranking ranking() const { return {grades + place(0), lists()}; }
+  __device__ unsigned held(int list) const { return whole.rows_of(list).size(); }
 
-  __device__ int64_t passing(int64_t list) const {
-    if (list < 0) return 0;  // its score is NaN
-    if (own_passing != nullptr) return own_passing[pair(list)];
-    return shared_passing != nullptr ? shared_passing[list] : whole.rows_of(list).size();
+  __device__ unsigned passing(int list) const {
+    if (own_passing != nullptr) return own_passing[place(list)];
+    return shared_passing != nullptr ? shared_passing[list] : held(list);
   }
 
   // By the whole block, like the next two.
-  __device__ int64_t budget() const {
-    int64_t held = 0, barred = 0;
-    for (int rank = threadIdx.x; rank < whole.nprobe; rank += blockDim.x)
-      held += ranked[place(rank)] < 0 ? 0 : whole.rows_of(ranked[place(rank)]).size();
-    held = sum_through_thread(held).total;
-    if (held >= problem.results.k + exclusion.width) return held;
+  __device__ Key end_of_best(int64_t count) const {
+    return count >= lists() ? Ranking::kAll : ranking().end_at(count, [](int) { return 1; });
+  }
+
+  __device__ int64_t budget(Key least_end) const {
+    const int64_t rows = ranking().weigh(least_end, [&](int list) { return held(list); });
+    if (rows >= problem.results.k + exclusion.width) return rows;
     const auto* ids = static_cast<const int64_t*>(exclusion.values) +
                       (exclusion.is_shared ? 0 : blockIdx.x * exclusion.width);
+    int64_t barred = 0;
     for (int64_t i = threadIdx.x; i < exclusion.width; i += blockDim.x) barred += ids[i] >= 0;
-    return max(held, problem.results.k + sum_through_thread(barred).total);
+    return max(rows, problem.results.k + sum_through_thread(barred).total);
   }
 
-  struct Progress {
-    int64_t rows = 0;  // that pass
-    int probes = 0;
-  };
-
-  // Writes the probes among the first `known` of the ranking, less the lists where nothing passes.
-  __device__ Progress go_through(int known, int64_t wanted) const {
-    constexpr int64_t kList = int64_t{1} << 40;  // so that one sum counts both lists and rows
-    Progress progress;
-    for (int first = 0; first < known && (first < whole.nprobe || progress.rows < wanted);
-         first += blockDim.x) {
-      const int rank = first + threadIdx.x;
-      const int64_t list = rank < known ? ranked[place(rank)] : -1, rows = passing(list);
-      const auto [through, total] = sum_through_thread(rows > 0 ? kList + rows : 0);
-      const bool is_probed =
-          rows > 0 && (rank < whole.nprobe || progress.rows + through % kList - rows < wanted);
-      if (is_probed) {
-        const int64_t probe = place(progress.probes + through / kList - 1);
-        probes[probe] = list;
-        probe_scores[probe] = ranked_scores[place(rank)];
-      }
-      progress = {progress.rows + total % kList, progress.probes + __syncthreads_count(is_probed)};
-    }
-    return progress;
-  }
-
-  // Scoring gathered rows pays only if they lie far apart, and is right only if none is unwanted.
-  __device__ void finish(Progress progress, int64_t wanted) const {
-    const Candidates& gathered = problem.gathered;
-    const bool takes_gathered = problem.has_gathered(blockIdx.x) && progress.rows < wanted &&
-                                repays_gathering(progress.rows, progress.probes * whole.mean_rows());
-    const int kept = takes_gathered ? 0 : progress.probes;
+  // Lists where nothing passes are left out.
+  __device__ void write_probes(Key end) const {
+    __shared__ int count;
+    if (threadIdx.x == 0) count = 0;
     __syncthreads();
-    for (int rank = kept + threadIdx.x; rank < lists(); rank += blockDim.x) probes[place(rank)] = -1;
-    if (threadIdx.x > 0) return;
-    probe_counts[blockIdx.x] = kept;
-    if (counted_lists != nullptr) counted_lists[blockIdx.x] = -1;
-    if (gathered.counts != nullptr && !takes_gathered)
-      *gathered.count(blockIdx.x) = Candidates::kOverflowed;
+    ranking().for_lists(0, end, [&](int list) {
+      if (passing(list) == 0) return;
+      const int64_t probe = place(atomicAdd(&count, 1));
+      const float cost = cost_of_grade(grades[place(list)]);
+      probes[probe] = list, probe_scores[probe] = metric == Metric::kL2 ? cost : 0.f - cost;
+    });
+    __syncthreads();
+    for (int probe = count + threadIdx.x; probe < lists(); probe += blockDim.x) probes[place(probe)] = -1;
+    if (threadIdx.x == 0) probe_counts[blockIdx.x] = count;
   }
 };
 
 // A block a query. It settles the probes, or marks the lists to be counted in `round`.
-__global__ void __launch_bounds__(kThreads) walk_kernel(const __grid_constant__ Walk walk, int round) {
-  const int lists = walk.lists();
-  const int known = walk.counted_lists == nullptr ? lists : walk.counted_lists[blockIdx.x];
-  if (known < 0) return;
-  const int64_t wanted = walk.budget();
-  const Walk::Progress progress = walk.go_through(known, wanted);
-  if (known == lists || progress.rows >= wanted) return walk.finish(progress, wanted);
-
-  const float guess = known == 0 ? 2.f * walk.whole.nprobe : 1.25f * known * wanted / progress.rows;
-  const int next = round < kRounds ? static_cast<int>(fminf(guess + 8, lists)) : lists;
-  for (int rank = known + threadIdx.x; rank < next; rank += blockDim.x) {
-    const int64_t list = walk.ranked[walk.place(rank)];
-    if (list >= 0) walk.rounds[walk.pair(list)] = round;
+__global__ void __launch_bounds__(Ranking::kThreads)
+    walk_kernel(const __grid_constant__ Walk walk, int round) {
+  const Ranking ranking = walk.ranking();
+  const auto passing = [&](int list) { return walk.passing(list); };
+  Standing now = walk.standings != nullptr ? walk.standings[blockIdx.x] : Standing{};
+  if (now.is_done) return;
+  if (now.wanted == 0) {
+    now.least_end = walk.end_of_best(walk.whole.nprobe);
+    now.wanted = walk.budget(now.least_end);
   }
-  if (threadIdx.x == 0) walk.counted_lists[blockIdx.x] = next;
+
+  bool takes_gathered = false;
+  if (walk.standings != nullptr) {
+    const int64_t rows = ranking.weigh(now.counted_end, passing);
+    now.is_done = rows >= now.wanted || now.counted == walk.lists();
+    if (!now.is_done) {
+      const float guess =
+          now.counted == 0 ? 2.f * walk.whole.nprobe : 1.25f * now.counted * now.wanted / rows;
+      now.counted = round < kRounds && guess + 8 < walk.lists() ? static_cast<int>(guess) + 8 : walk.lists();
+      const Key begin = now.counted_end;
+      now.counted_end = walk.end_of_best(now.counted);
+      ranking.for_lists(begin, now.counted_end,
+                        [&](int list) { walk.rounds[list * walk.problem.queries + blockIdx.x] = round; });
+    }
+    if (threadIdx.x == 0) walk.standings[blockIdx.x] = now;
+    if (!now.is_done) return;
+
+    // Its gathered rows are the right ones only if it probes all lists.
+    takes_gathered = __syncthreads_and(walk.problem.has_gathered(blockIdx.x) && rows < now.wanted);
+    if (threadIdx.x == 0 && !takes_gathered && walk.problem.gathered.counts != nullptr)
+      *walk.problem.gathered.count(blockIdx.x) = Candidates::kOverflowed;
+  }
+  walk.write_probes(takes_gathered ? 0 : max(now.least_end, ranking.end_at(now.wanted, passing)));
 }
 
 }  // namespace
@@ -119,38 +124,33 @@ void widen(CudaContext& context, Problem& problem, const Widening& widening) {
   const int64_t lists = narrow_size(problem.lists.count, "the number of lists"),
                 pairs = problem.queries * lists;
   const bool has_rounds = widening.counted > 0;
-  Walk walk{problem, widening.whole, args.filter.exclusion, nullptr, nullptr, widening.passing};
+  const Metric metric = args.metric == Metric::kCosine ? Metric::kIp : args.metric;
+  Walk walk{problem, widening.whole, args.filter.exclusion, metric, widening.passing};
   walk.whole.nprobe = std::min(walk.whole.nprobe, lists);
-  TopK ranking{lists};
-  float* scores = nullptr;
+  walk.grades = grade_all(context, {args.queries, args.count, metric, {lists}, {1}},
+                          {{args.filter.centroids, Dtype::kFloat32}, widening.dim});
   char* zeroed_end = nullptr;
   Arena::allocate(context, [&](Arena& arena) {
     if (has_rounds) {
       arena.take(walk.own_passing, pairs);
       arena.take(walk.rounds, pairs);
-      arena.take(walk.counted_lists, problem.queries);
+      arena.take(walk.standings, problem.queries);
       zeroed_end = arena.next();
     }
-    arena.take(ranking.indices, pairs);
-    arena.take(scores, pairs);
     arena.take(walk.probes, pairs);
     arena.take(walk.probe_scores, pairs);
     arena.take(walk.probe_counts, problem.queries);
   });
-  ranking.scores = scores, walk.ranked = ranking.indices, walk.ranked_scores = scores;
-  const Metric metric = args.metric == Metric::kCosine ? Metric::kIp : args.metric;
-  search(context, {args.queries, args.count, metric, {lists}, ranking},
-         Points{{args.filter.centroids, Dtype::kFloat32}, widening.dim});
 
   tally("widened");
   if (has_rounds) {
     zero(context, walk.own_passing, zeroed_end - reinterpret_cast<char*>(walk.own_passing));
     for (int round = 1; round <= kRounds; ++round) {
-      launch(context, walk_kernel, {problem.queries, kThreads}, walk, round);
+      launch(context, walk_kernel, {problem.queries, Ranking::kThreads}, walk, round);
       take_census(context, problem, {walk.own_passing, walk.rounds, widening.counted}, round);
     }
   }
-  launch(context, walk_kernel, {problem.queries, kThreads}, walk, kRounds + 1);
+  launch(context, walk_kernel, {problem.queries, Ranking::kThreads}, walk, kRounds + 1);
   Lists& chosen = problem.lists;
   chosen.least_probes = std::max<int64_t>(walk.whole.nprobe, 1), chosen.nprobe = lists;
   chosen.probes = walk.probes, chosen.probe_scores = walk.probe_scores;

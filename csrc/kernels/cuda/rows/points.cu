@@ -1,4 +1,5 @@
 // Rows that are stored as they are.
+#include "kernels/cuda/rows/point_tiles.cuh"
 #include "kernels/cuda/search/cosine.cuh"
 #include "kernels/cuda/search/driver.cuh"
 #include "kernels/cuda/search/stored_grades.cuh"
@@ -31,38 +32,6 @@ struct PointScorer : Scorer {
                           [&](int i) { return point + static_cast<uint32_t>(part.dims[i]); });
       };
     });
-  }
-
-  // The sums of grade_rows, in its order, but with each piece of a row loaded once.
-  template <int kCount>
-  __device__ void grade_for_each(int first_query, int last_query, uint32_t row, int rows,
-                                 Grade (&grades)[kCount]) const {
-    if (lane_id() < rows)
-      prefetch_row(points + uint64_t{row} * queries.dim, queries.dim * sizeof(T));
-    Piece<float, kCount> totals{};
-    const auto add_stretch = [&](Metric metric, const auto&... parts) {
-      const auto sums = share_rows(rows, lanes, [&](int holder) {
-        const T* point = points + uint64_t{__shfl_sync(kAllLanes, row, holder)} * queries.dim;
-        Piece<float, kCount> shares{
-            parts.score(nullptr, metric, [&](int i) { return point + parts.dims[i]; })...};
-        for (float& share : shares.values) share = sum_over_lanes(share, lanes);
-        return shares;
-      });
-      for (int i = 0; i < kCount; ++i) totals.values[i] += sums[i];
-    };
-    with_metric(queries.metric, [&](auto metric) {
-      with_width(fours, [&](auto width) {
-        using Part = QueryPart<decltype(width)::value>;
-#pragma unroll 1
-        for (int first = 0; first < queries.dim; first += Part::stretch(lanes)) {
-          [&]<int... kEach>(std::integer_sequence<int, kEach...>) {
-            add_stretch(metric, Part(queries.at(min(first_query + kEach, last_query), 0).values,
-                                     first, queries.dim, lanes)...);
-          }(std::make_integer_sequence<int, kCount>{});
-        }
-      });
-    });
-    for (int i = 0; i < kCount; ++i) grades[i] = queries.grade(totals[i]);
   }
 };
 
@@ -120,6 +89,7 @@ struct PointKind {
   Padding padding;
   bool is_cached;  // whether the L2 cache holds all rows
   bool stores;
+  bool is_tiled;  // if it stores
   RowCosts costs;
   double rival_cycles;
 
@@ -140,16 +110,25 @@ struct PointKind {
              .vector_per_pair = queries.vector_per_pair(job.problem.lists)};
     if (origin) costs = for_cosine(costs);
     stores = StoredGrades::suits(job.problem, costs);
-    rival_cycles = stores ? StoredGrades::cycles(job.device, job.problem, costs,
-                                                 (origin ? 2 : 1) * (1 + rows.dim / 56.0))
+    is_tiled = suits_tiles(queries, points, job.problem.queries);
+    const double cached_row =
+        is_tiled ? round_up(queries.dim, 128) * kTiledCycles : (origin ? 2 : 1) * (1 + rows.dim / 24.0);
+    rival_cycles = stores ? StoredGrades::cycles(job.device, job.problem, costs, cached_row)
                           : exact_scan_cycles(job.problem, costs);
   }
 
+  StoredGrades stored_grades() const {
+    const StoredGrades stored = StoredGrades::allocate(job);
+    if (is_tiled)
+      grade_in_tiles(job.context, queries, static_cast<int>(job.problem.queries), points, stored.rows, stored.grades);
+    else
+      with_direct_scorer([&](const auto& scorer) { store_grades(job, scorer, stored); });
+    return stored;
+  }
+
   void with_scorer(bool is_alone, const auto& body) const {
-    with_direct_scorer([&](const auto& scorer) {
-      if (is_alone && stores) return body(StoredGrades::kCosts, store_grades(job, scorer));
-      body(costs, scorer);
-    });
+    if (is_alone && stores) return body(StoredGrades::kCosts, stored_grades());
+    with_direct_scorer([&](const auto& scorer) { body(costs, scorer); });
   }
 
   void with_estimates(const BoundedPlan&, const auto& body) const {
@@ -169,6 +148,11 @@ struct PointKind {
     });
   }
 };
+
+const Grade* grade_all(CudaContext& context, const Search& args, const Points& rows) {
+  const Job job{context, Device::current(), unfiltered_problem(args)};
+  return PointKind(job, args, rows).stored_grades().grades;
+}
 
 }  // namespace torchpq::cuda
 

@@ -110,11 +110,11 @@ struct ScalarKind {
   }
 
   void with_direct_scorer(const auto& body) const {
-    with_bits(stored.format.bits, [&](auto bits) { body(ScaledScorer<bits>(queries, stored)); });
+    with_bits(stored.format.bits, [&](auto bits) { body(ScaledScorer<bits, true>(queries, stored)); });
   }
 
   void with_scorer(bool, const auto& body) const {
-    with_direct_scorer([&](const auto& scorer) { body(costs, scorer); });
+    with_bits(stored.format.bits, [&](auto bits) { body(costs, ScaledScorer<bits>(queries, stored)); });
   }
 
   void with_estimates(const BoundedPlan&, const auto& body) const {
@@ -128,7 +128,7 @@ struct ScalarKind {
     const auto origin = origin_for(job.context, queries);
     with_bits(stored.format.bits, [&](auto bits) {
       if (origin) narrowed.lengths = measure_rows(job, ScaledScorer<bits>(*origin, stored));
-      body(narrowed, ScalarRows(stored, narrowed.frame), ScaledScorer<bits>(queries, stored));
+      body(narrowed, ScalarRows(stored, narrowed.frame), ScaledScorer<bits, true>(queries, stored));
     });
   }
 };

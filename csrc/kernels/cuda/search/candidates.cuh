@@ -27,8 +27,4 @@ struct Candidates {
 // A scan passes over about this many rows in the time that it takes to score a scattered one.
 constexpr int kRowsForGathered = 32, kAlwaysGathered = 256;
 
-constexpr bool repays_gathering(double gathered, double scanned) {
-  return gathered <= scanned / kRowsForGathered + kAlwaysGathered;
-}
-
 }  // namespace torchpq::cuda

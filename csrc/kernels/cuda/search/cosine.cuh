@@ -41,15 +41,6 @@ struct CosineScorer : Scorer {
     const float cost = cost_of_grade(products.grade(query, list, row, rows));
     return grade_of_cost(cosine_of(cost, cost_of_grade(squares.grade(0, list, row, rows))));
   }
-
-  template <int kCount>
-  __device__ void grade_for_each(int first_query, int last_query, uint32_t row, int rows,
-                                 Grade (&grades)[kCount]) const {
-    const float squared_length = cost_of_grade(squares.grade(0, 0, row, rows));
-    products.grade_for_each(first_query, last_query, row, rows, grades);
-    for (Grade& grade : grades)
-      grade = grade_of_cost(cosine_of(cost_of_grade(grade), squared_length));
-  }
 };
 
 // Calls body(scorer), where scorer_of(queries) makes one for l2 or ip.

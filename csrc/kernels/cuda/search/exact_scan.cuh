@@ -2,7 +2,7 @@
 // queries, sizes that have no tuned kernel, and the queries that the bounded scan hands back.
 #pragma once
 
-#include "kernels/cuda/filter/row_run.cuh"
+#include "kernels/cuda/filter/sieve.cuh"
 #include "kernels/cuda/search/plan.cuh"
 #include "kernels/cuda/search/selection.cuh"
 
@@ -24,11 +24,9 @@ struct ExactScan {
   int shortest_slice;
   Key* partial;  // (queries, k, parts), used when parts > 1
 
-  // Rows that have conditions to meet are sifted into a queue first, so that only those that pass
-  // are scored. It follows the scorer in shared memory, and the selection follows it.
-  static constexpr int kQueueRows = kThreads * RowRun::kPerLane;
+  // The sieve's queue follows the scorer in shared memory, and the selection follows it.
   static constexpr int queue_bytes(const Problem& problem) {
-    return problem.conditions.count > 0 ? kQueueRows * sizeof(uint32_t) : 0;
+    return problem.conditions.count > 0 ? Sieve::kQueueRows * sizeof(uint32_t) : 0;
   }
   static constexpr int shared_bytes(const Problem& problem, int k) {
     return queue_bytes(problem) + Selection::shared_bytes(k, kThreads);
@@ -79,80 +77,69 @@ __device__ inline Visit plan_visit(const ExactScan& scan, int64_t query, int pro
   return {list, __any_sync(kAllLanes, repeated) ? RowRange{} : rows};
 }
 
-// By a whole block. Fills the queue with the rows at these positions that pass, and counts them.
-__device__ __noinline__ inline int sift(const Problem& problem, int64_t query, RowRange positions,
-                                        uint32_t* queue) {
-  __shared__ unsigned count;
-  __syncthreads();
-  if (threadIdx.x == 0) count = 0;
-  __syncthreads();
-  for_runs(problem.lists, problem.mask, positions, [&](const RowRun& run) {
-    run.append(problem.conditions.passing(problem.first_query + query, run.rows, run.alive), &count,
-               [&](unsigned place, uint32_t row) { queue[place] = row; });
-  });
-  __syncthreads();
-  return count;
-}
-
 // `new_query` holds until the scorer has entered one of the query's lists.
-template <class Scorer>
+template <bool kIsPlain, class Scorer>
 __device__ void offer_rows(const Problem& problem, int64_t query, const Visit& visit, Scorer& scorer,
                            bool& new_query, Selection& selection) {
-  const bool sifts = problem.conditions.count > 0;
-  const int longest = sifts ? ExactScan::kQueueRows : 1 << 30;
+  const bool sifts = !kIsPlain && problem.conditions.count > 0;
+  const uint32_t* picks = kIsPlain ? nullptr : problem.lists.picks;
+  const int longest = sifts ? Sieve::kPerThread * ExactScan::kThreads : 1 << 30;
   bool is_entered = false;
+  const auto enter = [&] {
+    if (picks == nullptr) scorer.prefetch(visit.rows);
+    scorer.enter(query, visit.list, new_query);
+    is_entered = true, new_query = false;
+  };
+  if (kIsPlain) enter();
   for (int64_t first = visit.rows.begin; first < visit.rows.end; first += longest) {
-    int count = static_cast<int>(min(visit.rows.end - first, int64_t{longest}));
-    const uint32_t* picks = problem.lists.picks ? problem.lists.picks + first : nullptr;
-    if (sifts) {
+    const RowRange stretch{first, min(visit.rows.end, first + longest)};
+    const Sieve sieve = sifts ? Sieve::of(problem, query, stretch) : Sieve{};
+    const int total = sifts ? sieve.total : static_cast<int>(stretch.size());
+    if (!kIsPlain && !is_entered && total > 0) enter();
+    for (int done = 0, count; done < total; done += count) {
       uint32_t* queue = dynamic_shared<uint32_t>() + scorer.shared_bytes() / sizeof(uint32_t);
-      count = sift(problem, query, {first, first + count}, queue);
-      picks = queue;
-      if (count == 0) continue;
+      count = sifts ? sieve.fill(problem.lists, first, done, queue) : total;
+      const uint32_t* listed = sifts ? queue : picks ? picks + first : nullptr;
+      const auto row_at = [&, row = static_cast<uint32_t>(first)](int i) {
+        return sifts || picks ? listed[i] : row + i;
+      };
+      const auto grade_at = [&](int i, int lanes) {
+        return scorer.grade(query, visit.list, row_at(i), lanes);
+      };
+      selection.offer<Scorer::kUnroll>(count, problem.mask && !sifts ? problem.mask + first : nullptr,
+                                       grade_at, row_at);
     }
-    if (!is_entered) {
-      if (picks == nullptr) scorer.prefetch(visit.rows);
-      scorer.enter(query, visit.list, new_query);
-      is_entered = true, new_query = false;
-    }
-    const auto row_at = [&, row = static_cast<uint32_t>(first)](int i) {
-      return picks ? picks[i] : row + i;
-    };
-    const auto grade_at = [&](int i, int lanes) {
-      return scorer.grade(query, visit.list, row_at(i), lanes);
-    };
-    selection.offer<Scorer::kUnroll>(count, problem.mask && !sifts ? problem.mask + first : nullptr,
-                                     grade_at, row_at);
   }
 }
 
-template <class Scorer>
-__global__ void __launch_bounds__(ExactScan::kThreads, Scorer::kResidentBlocks)
-    exact_scan_kernel(const __grid_constant__ ExactScan scan, Scorer scorer) {
+// kIsPlain: the search has no filter but a mask, and does not count. That spares registers.
+template <bool kIsPlain, class Scorer>
+__device__ void scan_exactly(const ExactScan& scan, Scorer scorer, Visit* visits) {
   constexpr int kWarps = ExactScan::kThreads / kWarp;
-  __shared__ Visit visits[kWarps];
   const int64_t queries = scan.queries();
   if (queries == 0) return;
   const Problem& problem = scan.problem;
   const Lists& lists = problem.lists;
+  const bool counts = !kIsPlain && problem.results.counts != nullptr;
   const int parts = scan.parts(queries),
             probe_parts = max(1, min(static_cast<int>(lists.usual_probes()), parts));
   scorer.open();
   for (int64_t item = blockIdx.x; item < queries * parts; item += gridDim.x) {
     const int64_t index = parts == 1 ? item : static_cast<uint32_t>(item) / parts,
                   query = scan.query(index);
+    if (!kIsPlain && problem.has_gathered(query)) continue;
     const int part = static_cast<int>(item - index * parts);
-    if (problem.has_gathered(query)) continue;
     const Key last = scan.begin > 0 ? problem.results.read(query, scan.begin - 1) : 0;
-    Selection selection(dynamic_shared<char>() + scorer.shared_bytes() + ExactScan::queue_bytes(problem), scan.k,
+    const int first_byte = scorer.shared_bytes() + (kIsPlain ? 0 : ExactScan::queue_bytes(problem));
+    Selection selection(dynamic_shared<char>() + first_byte, scan.k,
                         last + (scan.begin > 0 && last != kNoKey));
-    if (problem.results.counts != nullptr) {
+    if (counts) {
       const Grade end = problem.results.first_uncounted(query);
       if (end == 0) continue;
       selection.only_count(end);
     }
     bool new_query = true;
-    const int nprobe = lists.probe_counts ? lists.probe_counts[query] : static_cast<int>(lists.nprobe);
+    const int nprobe = kIsPlain ? static_cast<int>(lists.nprobe) : lists.probes_of(query);
     const int probes = last == kNoKey ? 0 : ceil_div(max(nprobe - part % probe_parts, 0), probe_parts);
     for (int i = 0; i < probes; ++i) {
       // Each warp plans one of the next visits, so that they share the wait for memory.
@@ -166,9 +153,11 @@ __global__ void __launch_bounds__(ExactScan::kThreads, Scorer::kResidentBlocks)
         }
         __syncthreads();
       }
-      offer_rows(problem, query, visits[i % kWarps], scorer, new_query, selection);
+      const Visit& visit = visits[i % kWarps];
+      if (!kIsPlain && (i + 1) % kWarps > 0 && i + 1 < probes) Sieve::prefetch(problem, visits[(i + 1) % kWarps].rows);
+      if (visit.rows.size() > 0) offer_rows<kIsPlain>(problem, query, visit, scorer, new_query, selection);
     }
-    if (problem.results.counts != nullptr) {
+    if (counts) {
       const unsigned counted = __reduce_add_sync(kAllLanes, selection.counted());
       if (lane_id() == 0)
         atomicAdd(reinterpret_cast<unsigned long long*>(problem.results.counts + query), counted);
@@ -182,6 +171,16 @@ __global__ void __launch_bounds__(ExactScan::kThreads, Scorer::kResidentBlocks)
         scan.partial[(index * scan.k + i) * parts + part] = best.at(i);
     }
   }
+}
+
+template <class Scorer>
+__global__ void __launch_bounds__(ExactScan::kThreads, Scorer::kResidentBlocks)
+    exact_scan_kernel(const __grid_constant__ ExactScan scan, Scorer scorer) {
+  __shared__ Visit visits[ExactScan::kThreads / kWarp];
+  const Problem& problem = scan.problem;
+  if (problem.conditions.count == 0 && !problem.lists.is_widened() && problem.results.counts == nullptr)
+    return scan_exactly<true>(scan, scorer, visits);
+  scan_exactly<false>(scan, scorer, visits);
 }
 
 template <class Scorer>

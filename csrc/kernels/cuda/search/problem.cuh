@@ -25,9 +25,15 @@ struct Lists : torchpq::Lists {
 
   constexpr double mean_rows() const { return static_cast<double>(rows) / std::max<int64_t>(count, 1); }
 
+  constexpr bool is_widened() const { return probe_counts != nullptr; }
+
   // To plan by. However far a search widens, about as many rows pass as these lists hold.
   constexpr int64_t usual_probes() const {
-    return least_probes > 0 ? least_probes : std::min(nprobe, count);
+    return is_widened() ? least_probes : std::min(nprobe, count);
+  }
+
+  __device__ int probes_of(int64_t query) const {
+    return is_widened() ? probe_counts[query] : static_cast<int>(nprobe);
   }
 
   __device__ uint32_t row_at(uint32_t position) const { return picks ? picks[position] : position; }
@@ -122,7 +128,7 @@ struct Problem {
     Problem part = *this;
     part.queries = std::min(most, queries - first), part.first_query += first;
     static_cast<torchpq::Lists&>(part.lists) = lists.from_query(first);
-    if (lists.probe_counts != nullptr) part.lists.probe_counts += first;
+    if (lists.is_widened()) part.lists.probe_counts += first;
     return part;
   }
 
@@ -173,11 +179,11 @@ struct Scorer {
 template <class Score>
 __device__ auto share_rows(int rows, int lanes, const Score& score) {
   const int groups = shift_down(kWarp, lanes);
-  decltype(score(0)) own{};
+  decltype(score(0)) own = 0;
 #pragma unroll 1
   for (int first = 0; first < rows; first += groups) {
     const auto found = score(first + shift_down(lane_id(), lanes));
-    const auto routed = from_lane(found, (lane_id() - first) * lanes);
+    const auto routed = __shfl_sync(kAllLanes, found, (lane_id() - first) * lanes);
     if (lane_id() >= first) own = routed;
   }
   return own;

@@ -8,8 +8,9 @@
 namespace torchpq::cuda {
 
 // The whole warp reads each row. Neighbouring rows of one list go together, so that their loads are
-// in flight at once and share the query and the centroid.
-template <int kBits>
+// in flight at once and share the query and the centroid. kIsScattered: neighbours seldom share a
+// list, so any go together, each with its own centroid. The sums are the same.
+template <int kBits, bool kIsScattered = false>
 class ScaledScorer : public Scorer {
  public:
   static constexpr int kResidentBlocks = 1;
@@ -30,7 +31,8 @@ class ScaledScorer : public Scorer {
   }
 
  private:
-  static constexpr int kRunRows = kBits == 16 ? 4 : 8;
+  static constexpr int kRunRows = kBits == 16 || kIsScattered ? 4 : 8;
+  static constexpr int kCentroids = kIsScattered ? kRunRows : 1;
 
   struct Sums {
     float score = 0;
@@ -57,11 +59,11 @@ class ScaledScorer : public Scorer {
     Sums own;
 #pragma unroll 1
     for (int first = 0, run; first < rows; first += run) {
-      const int shared_list = __shfl_sync(kAllLanes, list, first);
-      const unsigned others = __ballot_sync(kAllLanes, list != shared_list) >> first;
+      const unsigned others =
+          kIsScattered ? 0 : __ballot_sync(kAllLanes, list != __shfl_sync(kAllLanes, list, first)) >> first;
       run = min(rows - first, __ffs(others | 1 << kRunRows) - 1);
       Sums sums[kRunRows];
-      add_run<kWidth, kMetric>(queries_.at(query, shared_list), row, scale, first, run, sums);
+      add_run<kWidth, kMetric>(query, list, row, scale, first, run, sums);
 #pragma unroll
       for (int i = 0; i < kRunRows; ++i) {
         sums[i].score = sum_over_lanes(sums[i].score, kWarp);
@@ -75,16 +77,19 @@ class ScaledScorer : public Scorer {
 
   // This lane's share of the rows that lanes [first, first + run) hold.
   template <int kWidth, Metric kMetric>
-  __device__ void add_run(const Query& query, uint32_t row, float scale, int first, int run,
+  __device__ void add_run(int64_t query, int list, uint32_t row, float scale, int first, int run,
                           Sums (&sums)[kRunRows]) const {
     constexpr int kPieces = kWidth == 4 ? 3 : 2, kStretch = kWarp * kWidth;
     using Codes = ScalarPiece<kBits, kWidth>;
     const int dim = queries_.dim;
+    Query within[kCentroids];
+    for (int i = 0; i < kCentroids; ++i)
+      within[i] = queries_.at(query, __shfl_sync(kAllLanes, list, first + min(i, run - 1)));
 #pragma unroll 1
     for (int start = 0; start < dim; start += kPieces * kStretch) {
       const auto dim_of = [&](int j) { return start + j * kStretch + lane_id() * kWidth; };
       Codes codes[kPieces][kRunRows];
-      Piece<float, kWidth> own[kPieces], centroid[kPieces] = {};
+      Piece<float, kWidth> own[kPieces], centroid[kPieces][kCentroids] = {};
 #pragma unroll
       for (int i = 0; i < kRunRows; ++i) {
         const uint8_t* from = codes_of(__shfl_sync(kAllLanes, row, first + min(i, run - 1)));
@@ -93,8 +98,8 @@ class ScaledScorer : public Scorer {
       }
       for (int j = 0; j < kPieces; ++j) {
         const int at = min(dim_of(j), dim - kWidth);
-        own[j] = load_piece<kWidth>(query.values + at);
-        if (query.centroid != nullptr) centroid[j] = load_piece<kWidth>(query.centroid + at);
+        own[j] = load_piece<kWidth>(within[0].values + at);
+        for (int i = 0; i < kCentroids && queries_.centroids != nullptr; ++i) centroid[j][i] = load_piece<kWidth>(within[i].centroid + at);
       }
       float scales[kRunRows];
       for (int i = 0; i < kRunRows; ++i) scales[i] = __shfl_sync(kAllLanes, scale, first + i);
@@ -105,7 +110,7 @@ class ScaledScorer : public Scorer {
         for (int i = 0; i < kRunRows; ++i) {
           if (i % 2 == 0 && i >= run) break;
           for (int w = 0; w < kWidth; ++w)
-            sums[i].template add<kMetric>(own[j][w], centroid[j][w], codes[j][i].at(w, scales[i]));
+            sums[i].template add<kMetric>(own[j][w], centroid[j][i % kCentroids][w], codes[j][i].at(w, scales[i]));
         }
       }
     }

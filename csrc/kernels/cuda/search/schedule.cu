@@ -34,6 +34,16 @@ __global__ void count_pairs_kernel(const __grid_constant__ Problem problem,
   }
 }
 
+// A thread a pair, for the probes that a search has chosen itself, which never repeat.
+__global__ void count_distinct_pairs_kernel(const __grid_constant__ Problem problem,
+                                            const __grid_constant__ Grouping grouping) {
+  const int64_t pair = grid_thread();
+  if (pair >= problem.queries * problem.lists.nprobe) return;
+  const int list = problem.lists.probed(pair);
+  grouping.pair_ranks[pair] =
+      list < 0 ? -1 : static_cast<int>(atomicAdd(&grouping.list_pairs[list * kCounterStride], 1));
+}
+
 // Three blocks: the prefix sums of each pass's items, and of the pairs.
 __global__ void __launch_bounds__(kSumThreads)
     sum_lists_kernel(const __grid_constant__ Lists lists,
@@ -73,6 +83,9 @@ char* Grouping::lay_out(Arena& arena, const Lists& lists, int64_t queries) {
 
 void group_pairs(CudaContext& context, const Problem& problem,                  const Grouping& grouping) {
   if (problem.lists.flat()) return;
+  if (problem.lists.probe_scores != nullptr)
+    launch(context, count_distinct_pairs_kernel, thread_each(problem.queries * problem.lists.nprobe), problem, grouping);
+  else
   launch(context, count_pairs_kernel,
          {ceil_div<int64_t>(problem.queries, kCountWarps), kCountWarps * kWarp}, problem, grouping);
   launch(context, sum_lists_kernel, {3, kSumThreads}, problem.lists, grouping);

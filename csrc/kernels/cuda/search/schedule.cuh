@@ -27,7 +27,7 @@ struct Grouping {
 
 void group_pairs(CudaContext& context, const Problem& problem, const Grouping& grouping);
 
-struct Item {
+struct alignas(16) Item {
   int list;  // -1 once the work is done
   int first_pair, end_pair;
   int list_begin, list_end;  // rows

@@ -121,7 +121,7 @@ class Selection {
   // Room to take several times k between trims, within what leaves the L1 cache half of the
   // multiprocessor's memory; and to sort by counting, within what leaves room for a small table.
   static constexpr int capacity_for(int k, int threads) {
-    const int roomy = 2 * kept(k) + std::min(4 * k, 4096) + std::max(2 * threads, 192);
+    const int roomy = 2 * kept(k) + std::min(4 * k, 2560) + std::max(2 * threads, 192);
     return std::max({std::min(roomy, 11 << 10), std::min(2 * kept(k) + 192, 22 << 10),
                      kept(k) + std::min(2 * threads, 1024)});
   }

@@ -8,7 +8,7 @@ namespace torchpq::cuda {
 
 struct StoredGrades : Scorer {
   static constexpr int kUnroll = Selection::kPerThread;
-  static constexpr int kThreads = 256, kTogether = 4;  // queries to a warp
+  static constexpr int kThreads = 512;
   static constexpr RowCosts kCosts{.exact_row = 0.25};
 
   Grade* grades;  // (queries, rows)
@@ -26,10 +26,15 @@ struct StoredGrades : Scorer {
   // `cached_row` is the cost of a row that the L1 cache holds.
   static double cycles(const Device& device, const Problem& problem, const RowCosts& costs,
                        double cached_row) {
-    const int64_t reads = ceil_div<int64_t>(problem.queries, kThreads / kWarp * kTogether);
+    const int64_t reads = ceil_div<int64_t>(problem.queries, kThreads / kWarp);
     return launch_cycles(device) + exact_scan_cycles(problem, kCosts) +
-           problem.lists.rows * (reads * costs.exact_row +
-                                 round_up<int64_t>(problem.queries, kTogether) * cached_row);
+           problem.lists.rows * (reads * costs.exact_row + problem.queries * cached_row);
+  }
+
+  static StoredGrades allocate(const Job& job) {
+    const Problem& problem = job.problem;
+    tally("stored_distances");
+    return {{}, job.context.scratch<Grade>(problem.queries * problem.lists.rows), static_cast<int>(problem.lists.rows)};
   }
 
   __device__ Grade grade(int64_t query, int, uint32_t row, int) const {
@@ -37,39 +42,28 @@ struct StoredGrades : Scorer {
   }
 };
 
-// A warp grades `span` rows for its queries, and its neighbours the same rows for the next queries.
+// A warp grades `span` rows for one query, and its neighbours the same rows for the next queries.
 template <class Scorer>
-__global__ void __launch_bounds__(StoredGrades::kThreads, 2)
+__global__ void __launch_bounds__(StoredGrades::kThreads, Scorer::kResidentBlocks)
     store_grades_kernel(const __grid_constant__ Scorer scorer, int queries, int span,
                         StoredGrades stored) {
-  constexpr int kTogether = StoredGrades::kTogether;
-  const int warp = static_cast<int>(grid_thread() / kWarp), groups = ceil_div(queries, kTogether);
-  const int query = warp % groups * kTogether, first = warp / groups * span;
+  const int warp = static_cast<int>(grid_thread() / kWarp);
+  const int query = warp % queries, first = warp / queries * span;
   const int lanes = min(span, stored.rows - first);
   if (lanes <= 0) return;
-  Grade grades[kTogether];
-  scorer.grade_for_each(query, queries - 1, first + min(lane_id(), lanes - 1), lanes, grades);
-  for (int i = 0; i < kTogether; ++i) {
-    if (lane_id() < lanes && query + i < queries)
-      stored.grades[(query + i) * stored.rows + first + lane_id()] = grades[i];
-  }
+  const Grade grade = scorer.grade(query, 0, first + min(lane_id(), lanes - 1), lanes);
+  if (lane_id() < lanes) stored.grades[query * stored.rows + first + lane_id()] = grade;
 }
 
-// For a scorer that needs neither open() nor enter(). Its grade_for_each(first query, last query,
-// row, rows, grades) gives the bits that grade() gives.
+// For a scorer that needs neither open() nor enter().
 template <class Scorer>
-StoredGrades store_grades(const Job& job, const Scorer& scorer) {
-  const int queries = static_cast<int>(job.problem.queries),
-            rows = static_cast<int>(job.problem.lists.rows),
-            groups = ceil_div(queries, StoredGrades::kTogether);
-  const StoredGrades stored{{}, job.context.scratch<Grade>(queries * rows), rows};
-  const int span = power_of_two(groups * rows / (tune("SPAN", 24) * job.device.processors), 4, kWarp);
-  const int64_t threads = int64_t{groups} * ceil_div(rows, span) * kWarp;
-  const int block = power_of_two(groups * kWarp, 128, StoredGrades::kThreads);
-  tally("stored_distances");
+void store_grades(const Job& job, const Scorer& scorer, const StoredGrades& stored) {
+  const int queries = static_cast<int>(job.problem.queries), rows = stored.rows;
+  const int span = power_of_two(queries * rows / (64 * job.device.processors), 4, kWarp);
+  const int64_t threads = int64_t{queries} * ceil_div(rows, span) * kWarp;
+  const int block = power_of_two(queries * kWarp, 128, StoredGrades::kThreads);
   launch(job.context, store_grades_kernel<Scorer>, {ceil_div<int64_t>(threads, block), block},
          scorer, queries, span, stored);
-  return stored;
 }
 
 }  // namespace torchpq::cuda

@@ -36,7 +36,7 @@ __global__ void set_thresholds_kernel(const __grid_constant__ Problem batch,
   const BoundedPlan& plan = workspace.plan;
   const auto each_place = [&](const auto& body) {
 #pragma unroll 1
-    for (int pair = query * nprobe + lane_id(); pair < (query + 1) * nprobe; pair += kWarp) {
+    for (int pair = query * nprobe + lane_id(); pair < query * nprobe + batch.lists.probes_of(query); pair += kWarp) {
       const int place = workspace.grouping.place(pair, batch.lists.probed(pair));
       if (place >= 0) body(place, workspace.terms[place]);
     }

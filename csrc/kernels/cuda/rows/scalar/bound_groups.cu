@@ -16,7 +16,13 @@ class PairStream {
   __device__ PairStream(const IntegerBatch& batch, const Item& item)
       : batch_(batch), last_(item.end_pair - 1), first_(item.first_pair + uniform(warp_id()) * 16) {
     look_up(0);
+  }
+
+  // Apart from the constructor, so that the tile can be sent for in between.
+  __device__ void start() {
     fetch(0);
+    const int steps = batch_.plan.steps, step = min(kSteps + lane_id() % 4, steps - 1);
+    for (const int query : queries_) prefetch_line(batch_.vectors + (query * steps + step) * kStepWords);
   }
 
   __device__ bool done() const { return first_ - warp_id() % 4 * 16 > last_; }
@@ -84,7 +90,7 @@ __device__ void store_bounds(const IntegerBatch& batch, const PairStream& stream
     const IntegerPair& pair = stream.pair(h);
     steps[h] = pair.step;
     factors[h] =
-        is_l2 ? 1 : -fmaf(2 * rounding * pair.length, terms.offset.length, pair.centroid_score);
+        is_l2 ? 1 : -fmaf(2 * rounding * pair.length, CodeTile::offset().length, pair.centroid_score);
   }
 #pragma unroll
   for (int i = 0; i < kSums; ++i) {
@@ -118,14 +124,28 @@ __global__ void __launch_bounds__(kMostIntegerThreads, 1)
     bound_groups_kernel(const __grid_constant__ IntegerBatch batch,
                         const __grid_constant__ ScalarCodes stored, ByteRows codes) {
   __shared__ Item items[2];
+  __shared__ int64_t listed;  // the items in batch.items
   // The last warp looks one item ahead.
   const bool is_scout = threadIdx.x >= blockDim.x - kWarp;
   const auto find = [&](Item& item, int64_t index) {
-    const Item found = find_item(batch.problem, batch.grouping, false, index);
-    if (lane_id() == 0) item = found;
+    if (index >= listed) {
+      const bool is_past = listed < batch.plan.items;
+      const Item found = is_past ? Item{-1} : find_item(batch.problem, batch.grouping, false, index);
+      if (lane_id() == 0) item = found;
+    } else if (lane_id() < sizeof(Item) / 16) {
+      __pipeline_memcpy_async(reinterpret_cast<uint4*>(&item) + lane_id(),
+                              reinterpret_cast<const uint4*>(batch.items + index) + lane_id(), 16);
+    }
+    __pipeline_commit();
   };
-  if (is_scout) find(items[0], blockIdx.x);
+  if (is_scout) {
+    const Lists& lists = batch.problem.lists;
+    if (lane_id() == 0) listed = lists.flat() ? 0 : min(batch.grouping.first_item[0][lists.count], batch.plan.items);
+    __syncwarp();
+    find(items[0], blockIdx.x);
+  }
   codes.open();
+  __pipeline_wait_prior(0);
   __syncthreads();
 
   for (int turn = 0; items[turn].list >= 0; turn ^= 1) {
@@ -135,16 +155,16 @@ __global__ void __launch_bounds__(kMostIntegerThreads, 1)
     int begin = item.begin;
     do {
       const CodeTile tile(batch, item, begin);
+      PairStream stream(batch, item);
+      if (begin == item.begin) tile.start_loading_offset(item.list);
       with_alignment(codes.alignment(), [&](auto alignment) {
         with_bits(stored.format.bits,
                   [&](auto bits) { tile.start_loading<alignment, bits>(codes); });
       });
-      if (begin == item.begin) {
-        tile.set_offset(item.list);
-        if (is_scout) find(items[turn ^ 1], gridDim.x + __shfl_sync(kAllLanes, taken, 0));
-      }
-      PairStream stream(batch, item);
+      stream.start();
       tile.finish_loading(stored);
+      if (begin == item.begin && is_scout)
+        find(items[turn ^ 1], gridDim.x + __shfl_sync(kAllLanes, taken, 0));
       with_size<kStripRows, 2 * kStripRows>(tile.columns(), [&](auto columns) {
 #pragma unroll 1
         for (; !stream.done() && begin < item.end; stream.advance()) {
@@ -154,6 +174,7 @@ __global__ void __launch_bounds__(kMostIntegerThreads, 1)
         }
       });
       begin += batch.plan.tile_rows;
+      __pipeline_wait_prior(0);
       // The next turn may overwrite this item once the barrier is passed.
     } while (__syncthreads_or(begin < item.end));
   }
@@ -162,7 +183,7 @@ __global__ void __launch_bounds__(kMostIntegerThreads, 1)
 }  // namespace
 
 int64_t bounding_shared_bytes(int64_t steps, int tile_rows) {
-  return steps * kStepBytes * (2 + tile_rows + 1);
+  return 16 * Offset::chunks(static_cast<int>(steps)) + steps * kStepBytes * (tile_rows + 1);
 }
 
 void bound_groups(CudaContext& context, const IntegerBatch& batch, const ScalarCodes& stored) {

@@ -32,23 +32,12 @@ struct GroupTerms {
   float of_length;
 };
 
-// A list's offset is its centroid less the centre. It is about step * (coarse + fine / kFineLevels),
-// for two vectors of int8, so that its product with a row needs no float either.
-struct Offset {
-  static constexpr float kFineLevels = 254;
-
-  float step;
-  float squares;  // of the offset itself
-  float length;   // at least its own
-};
-
 struct TileTerms {
   alignas(16) RowTerms rows[2 * kStripRows];  // by column
   alignas(16) GroupTerms groups[2 * kStripRows / kGroupRows];
-  Offset offset;
 };
 
-// Shared memory holds the two vectors of the offset, and then the tile's chunks. Those lie an odd
+// Shared memory holds the list's Offset and its two vectors, and then the tile's chunks. Those lie an odd
 // distance apart, so that the chunks of a row fall in different banks.
 class CodeTile {
  public:
@@ -60,6 +49,8 @@ class CodeTile {
   __device__ int columns() const { return round_up(rows_, kStripRows); }
   __device__ TileChunks chunks() const { return TileChunks::at(memory(), stride()); }
 
+  __device__ static const Offset& offset() { return *dynamic_shared<Offset>(); }
+
   __device__ static TileTerms& terms() {
     __shared__ TileTerms of_block;
     return of_block;
@@ -69,12 +60,16 @@ class CodeTile {
   template <int kAlignment, int kBits>
   __device__ void start_loading(const ByteRows& codes) const {
     const int chunks = batch_.plan.steps * kBits / 2;
+    // Each lane looks up one of its warp's rows, so that they share the wait.
+    const int apart = blockDim.x / 8, first = 4 * warp_id();
+    const uint32_t looked_up = stored_row(min(first + lane_id() / 4 * apart + lane_id() % 4, rows_ - 1));
 #pragma unroll(kAlignment == 16 ? 2 : 1)
-    for (int row = threadIdx.x / 8; row < rows_; row += blockDim.x / 8) {
+    for (int turn = 0; first + turn * apart < rows_; ++turn) {
+      const int row = first + turn * apart + lane_id() / 8;
+      const uint32_t stored = __shfl_sync(kAllLanes, looked_up, 4 * turn + lane_id() / 8);
       uint4* column = memory() + column_of(row);
-      const uint32_t stored = stored_row(row);
 #pragma unroll 2
-      for (int chunk = threadIdx.x % 8; chunk < chunks; chunk += 8) {
+      for (int chunk = threadIdx.x % 8; row < rows_ && chunk < chunks; chunk += 8) {
         if (kBits == 8 && kAlignment == 16 && chunk < codes.chunks()) {
           __pipeline_memcpy_async(column + chunk * stride(), codes.row(stored) + 16 * chunk, 16);
           continue;
@@ -91,27 +86,10 @@ class CodeTile {
     __pipeline_commit();
   }
 
-  // Each warp measures the whole offset, which saves a barrier.
-  __device__ void set_offset(int list) const {
-    const FloatQueries& queries = batch_.queries;
-    const float* centroid = queries.at(0, list).centroid;
-    const int dim = centroid != nullptr ? queries.dim : 0;
-    const auto value = [&](int i) { return i < dim ? centroid[i] - batch_.centre(i) : 0; };
-    float largest = 0x1p-60f, squares = 0;
-#pragma unroll 4
-    for (int i = lane_id(); i < dim; i += kWarp) {
-      largest = fmaxf(largest, fabsf(value(i)));
-      squares = fmaf(value(i), value(i), squares);
-    }
-    const float step = max_over_warp(largest) / 127, levels = 1 / step;
-    squares = sum_over_lanes(squares, kWarp);
-    if (threadIdx.x == 0) terms().offset = {step, squares, sqrtf(squares) * 1.001f + 0x1p-56f};
-
-    for (int i = threadIdx.x; i < 16 * chunk_count(); i += blockDim.x) {
-      const float scaled = value(i) * levels, whole = rintf(scaled);
-      reinterpret_cast<int8_t*>(coarse())[i] = __float2int_rn(whole);
-      reinterpret_cast<int8_t*>(fine())[i] = __float2int_rn((scaled - whole) * Offset::kFineLevels);
-    }
+  __device__ void start_loading_offset(int list) const {
+    const int count = Offset::chunks(batch_.plan.steps);
+    for (int i = threadIdx.x; i < count; i += blockDim.x)
+      __pipeline_memcpy_async(dynamic_shared<uint4>() + i, batch_.offsets + (list * count + i), 16);
   }
 
   // A thread a column.
@@ -152,7 +130,7 @@ class CodeTile {
   }
 
   __device__ int chunk_count() const { return batch_.plan.steps * (kStepBytes / 16); }
-  __device__ static uint4* coarse() { return dynamic_shared<uint4>(); }
+  __device__ static uint4* coarse() { return dynamic_shared<uint4>() + 1; }
   __device__ uint4* fine() const { return coarse() + chunk_count(); }
   __device__ uint4* memory() const { return fine() + chunk_count(); }
   __device__ int stride() const { return batch_.plan.tile_rows + 1; }
@@ -174,7 +152,7 @@ class CodeTile {
       by_coarse = add_products(by_coarse, integers, coarse()[chunk]);
       by_fine = add_products(by_fine, integers, fine()[chunk]);
     }
-    const Offset offset = terms().offset;
+    const Offset offset = CodeTile::offset();
     const float product = fmaf(by_fine, 1 / Offset::kFineLevels, by_coarse) * offset.step * scale;
     const float added = fmaf(squares * scale, scale, 2 * product);
     // Rounded up, past anything that underflows.

@@ -62,24 +62,24 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
   }
   const int k = static_cast<int>(problem.results.k);
   IntegerPlan plan{.steps = static_cast<int>(ceil_div<int64_t>(format.m, kStepBytes)),
-                   .first_groups = k + k / 8 + tune("FIRST", 3),
+                   .first_groups = k + k / 8 + 5,
                    .later_groups = 2 * k + 256};
   const bool has_conditions = problem.conditions.count > 0;
   plan.step_groups = plan.first_groups + (has_conditions ? 48 : 0);
   plan.steps_on = has_conditions ? 16 : 0;
   const Workload work(lists, problem.queries);
-  if (!fit_tiles(job.device, work, plan) ||
+  if (lists.count * Offset::chunks(plan.steps) * 16 > kScratchLimit / 16 || !fit_tiles(job.device, work, plan) ||
       settling_shared_bytes(plan, k, kMostRescoreThreads) > job.device.block_shared_bytes) {
     return std::nullopt;
   }
 
   // Only the device knows how long the probed lists are. A query that finds the pool used up is
   // left to the exact scan, so there is room for several times the mean.
-  constexpr int64_t kPoolBounds = kScratchLimit * 3 / 4 / sizeof(Grade);
+  constexpr int64_t kPoolBounds = kScratchLimit / 2 / sizeof(Grade);
   const double padding = lists.nprobe * (kStripRows / kGroupRows);
   const double usual = lists.usual_probes() * (lists.mean_rows() + kStripRows) / kGroupRows,
                most = lists.rows / kGroupRows + padding;
-  const double mean = lists.least_probes == 0 ? usual : padding + usual * (has_conditions ? 8 : 1);
+  const double mean = !lists.is_widened() ? usual : padding + usual * (has_conditions ? 8 : 1);
   const double query_bytes = plan.steps * kStepBytes + (lists.nprobe + 1) * (sizeof(IntegerPair) + 8);
   const auto most_queries = static_cast<int64_t>(
       std::min(kPoolBounds / std::min(2 * mean, most), kScratchLimit / 16 / query_bytes));
@@ -88,6 +88,8 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
   const double roomy = std::clamp<double>(4 * mean * plan.batch, kPoolBounds / 16, kPoolBounds);
   plan.bounds = static_cast<int64_t>(std::min(most * plan.batch, roomy));
   plan.pass = cut_into_items(Workload(lists, plan.batch), plan);
+  const int64_t items = (lists.rows / plan.pass.item_rows + lists.count) * ceil_div<int64_t>(plan.batch, plan.pass.item_pairs);
+  plan.items = lists.flat() ? 0 : std::min<int64_t>(items, kScratchLimit / 64 / sizeof(Item));
   plan.cycles = is_forced ? 0 : cycles_of(job, work, plan, format, costs, usual);
   return plan.cycles < rival_cycles ? std::optional(plan) : std::nullopt;
 }
@@ -107,6 +109,8 @@ QueryList integer_scan(const Job& job, const IntegerPlan& plan, const FloatQueri
     arena.take(batch.vectors, plan.batch * plan.steps * kStepWords);
     arena.take(batch.pairs, plan.batch * nprobe);
     arena.take(batch.first_bounds, plan.batch * (nprobe + 1));
+    arena.take(batch.offsets, job.problem.lists.count * Offset::chunks(plan.steps));
+    arena.take(batch.items, plan.items);
     arena.take(batch.bounds, plan.bounds);
     arena.take(batch.unsettled.queries, job.problem.queries);
   });

@@ -28,6 +28,7 @@ struct IntegerPlan {
   int later_groups;  // the most that it may score last
   int64_t batch;     // queries that share the scratch memory
   int64_t bounds;    // that they have room for
+  int64_t items;     // likewise; any more are looked up as they are needed
 };
 
 // Empty where the scan does not fit, or would take longer than `rival_cycles`.
@@ -48,6 +49,18 @@ struct alignas(8) IntegerPair {
   float length;  // at least its own
 };
 
+// A list's offset is its centroid less the centre. It is about step * (coarse + fine / kFineLevels),
+// for two vectors of int8 that follow in memory, so that its product with a row needs no float.
+struct alignas(16) Offset {
+  static constexpr float kFineLevels = 254;
+
+  float step;
+  float squares;  // of the offset itself
+  float length;   // at least its own
+
+  static constexpr int chunks(int steps) { return 1 + 2 * steps * kStepBytes / 16; }  // in all
+};
+
 // One batch of queries. 32 bits index all of its arrays.
 struct IntegerBatch {
   Problem problem;
@@ -58,8 +71,10 @@ struct IntegerBatch {
   Grouping grouping;
   uint32_t* vectors;   // (queries, steps, kStepWords)
   IntegerPair* pairs;  // (places)
+  uint4* offsets;  // (lists, Offset::chunks)
+  Item* items;
   Grade* bounds;       // a pool: no row of a group has a lower grade
-  // (queries, nprobe + 1): where each probe's bounds start, and the last one's end
+  // (queries, nprobe + 1), as far as they are used: where each probe's bounds start, and the last one's end
   int* first_bounds;
 
   QueryList unsettled;  // of all batches

@@ -1,5 +1,6 @@
-// Rounds each query to int8, and claims room for the bounds of its lists.
-#include "kernels/cuda/rows/scalar/integer_scan.cuh"
+// Rounds each query to int8, and claims room for the bounds of its lists. The same launch
+// prepares the lists.
+#include "kernels/cuda/rows/scalar/prepare_lists.cuh"
 
 namespace torchpq::cuda {
 namespace {
@@ -45,49 +46,65 @@ __device__ IntegerPair round_query(const IntegerBatch& batch, int query) {
           .length = length};
 }
 
-// A warp a query.
-__global__ void round_queries_kernel(const __grid_constant__ IntegerBatch batch) {
+// By a whole block. Its last warp, which has the fewest probes, rounds.
+__device__ void prepare_query(const IntegerBatch& batch, int query) {
+  __shared__ IntegerPair rounded;
+  __shared__ unsigned long long claimed;
   const Lists& lists = batch.problem.lists;
-  const int query = static_cast<int>(grid_thread() / kWarp),
-            nprobe = static_cast<int>(lists.nprobe);
-  if (query >= batch.problem.queries) return;
-  IntegerPair pair = round_query(batch, query);
+  const int nprobe = static_cast<int>(lists.nprobe), probes = lists.probes_of(query);
+  if (threadIdx.x >= blockDim.x - kWarp) {
+    const IntegerPair own = round_query(batch, query);
+    if (lane_id() == 0) rounded = own;
+  }
 
   const auto place_of = [&](int probe) {
     const int index = query * nprobe + probe;
-    return probe < nprobe ? batch.grouping.place(index, lists.probed(index)) : -1;
+    return probe < probes ? batch.grouping.place(index, lists.probed(index)) : -1;
   };
-  const auto groups_of = [&](int probe, int place) {
-    const int64_t rows = place < 0 ? 0 : lists.rows_of(lists.probed(query * nprobe + probe)).size();
-    return round_up<int64_t>(rows, kStripRows) / kGroupRows;
+  const auto groups_of = [&](int probe) {
+    const int list = probe < probes ? lists.probed(query * nprobe + probe) : -1;
+    return list < 0 ? 0 : round_up<int64_t>(lists.rows_of(list).size(), kStripRows) / kGroupRows;
   };
-  unsigned long long groups = 0, next = 0;
+  int place = place_of(threadIdx.x);
+  int64_t groups = 0;
 #pragma unroll 4
-  for (int probe = lane_id(); probe < nprobe; probe += kWarp)
-    groups += groups_of(probe, place_of(probe));
-  groups = sum_over_lanes(groups, kWarp);
-  if (lane_id() == 0) next = atomicAdd(batch.bounds_taken, groups);
-  next = __shfl_sync(kAllLanes, next, 0);
+  for (int probe = threadIdx.x; probe < probes; probe += blockDim.x) groups += groups_of(probe);
+  groups = sum_through_thread(groups).total;
+  if (threadIdx.x == 0) claimed = atomicAdd(batch.bounds_taken, groups);
+  __syncthreads();
+  IntegerPair pair = rounded;
+  int64_t next = claimed;
   const bool is_bounded = pair.first_bound == 0 && next + groups <= batch.plan.bounds;
 
-  for (int probe = lane_id(); probe - lane_id() <= nprobe; probe += kWarp) {
-    const int place = place_of(probe);
-    const int64_t own = groups_of(probe, place), through = sum_through_lane(own);
+  for (int probe = threadIdx.x; probe - threadIdx.x <= probes; probe += blockDim.x) {
+    const int64_t own = groups_of(probe);
+    const int next_place = place_of(probe + blockDim.x);
+    const auto [through, total] = sum_through_thread(own);
     pair.first_bound = is_bounded ? static_cast<int>(next + through - own) : -1;
-    next += __shfl_sync(kAllLanes, through, kWarp - 1);
-    if (probe <= nprobe) batch.first_bounds[query * (nprobe + 1) + probe] = pair.first_bound;
-    if (place < 0) continue;
-    if (!lists.flat()) pair.centroid_score = lists.probe_scores[query * nprobe + probe];
-    batch.pairs[place] = pair;
+    next += total;
+    if (probe <= probes) batch.first_bounds[query * (nprobe + 1) + probe] = pair.first_bound;
+    if (place >= 0) {
+      if (!lists.flat()) pair.centroid_score = lists.probe_scores[query * nprobe + probe];
+      batch.pairs[place] = pair;
+    }
+    place = next_place;
   }
+}
+
+// A block a query, and then a warp a list.
+__global__ void round_queries_kernel(const __grid_constant__ IntegerBatch batch) {
+  const int64_t list = (grid_thread() - batch.problem.queries * blockDim.x) / kWarp;
+  if (blockIdx.x < batch.problem.queries) return prepare_query(batch, blockIdx.x);
+  if (list < batch.problem.lists.count) prepare_list(batch, static_cast<int>(list));
 }
 
 }  // namespace
 
 void round_queries(CudaContext& context, const IntegerBatch& batch) {
-  constexpr int kWarps = 4;
+  const Lists& lists = batch.problem.lists;
+  const int threads = power_of_two(lists.nprobe + kWarp, 2 * kWarp, 256);
   launch(context, round_queries_kernel,
-         {ceil_div<int64_t>(batch.problem.queries, kWarps), kWarps * kWarp}, batch);
+         {batch.problem.queries + ceil_div<int64_t>(lists.count * kWarp, threads), threads}, batch);
 }
 
 }  // namespace torchpq::cuda

@@ -22,9 +22,9 @@ class Settling {
  public:
   __device__ explicit Settling(const IntegerBatch& batch)
       : batch_(batch),
-        nprobe_(static_cast<int>(batch.problem.lists.nprobe)),
+        nprobe_(batch.problem.lists.probes_of(blockIdx.x)),
         k_(static_cast<int>(batch.problem.results.k)),
-        firsts_(batch.first_bounds + blockIdx.x * (nprobe_ + 1)),
+        firsts_(batch.first_bounds + blockIdx.x * (batch.problem.lists.nprobe + 1)),
         bounds_(batch.bounds + firsts_[0]),
         count_(firsts_[nprobe_] - firsts_[0]) {}
 
@@ -34,7 +34,7 @@ class Settling {
     for (int probe = 16 * threadIdx.x; probe < nprobe_; probe += 16 * blockDim.x) {  // for located()
       prefetch_line(firsts_ + probe);
       if (!batch_.problem.lists.flat())
-        prefetch_line(batch_.problem.lists.probes + blockIdx.x * nprobe_ + probe);
+        prefetch_line(batch_.problem.lists.probes + blockIdx.x * batch_.problem.lists.nprobe + probe);
     }
     if (batch_.problem.has_gathered(blockIdx.x)) return true;
     if (firsts_[0] < 0) return false;
@@ -107,7 +107,7 @@ class Settling {
       if (probe + stride < nprobe_ && firsts_[probe + stride] <= bound) probe += stride;
     }
     const Lists& lists = batch_.problem.lists;
-    const int list = lists.probed(blockIdx.x * nprobe_ + probe);
+    const int list = lists.probed(blockIdx.x * lists.nprobe + probe);
     const RowRange rows = lists.rows_of(list);
     const int first = static_cast<int>(rows.begin) + (bound - firsts_[probe]) * kGroupRows;
     const int length = min(static_cast<int>(rows.end) - first, kGroupRows);
