@@ -71,7 +71,8 @@ RowTest hashed(CudaContext& context, const Condition& condition, int64_t sets) {
 
 int64_t table_bytes(const Condition& condition) {
   if (condition.width <= kLongestUnhashed) return 0;
-  return sizeof(int) * std::bit_ceil<uint64_t>(narrow_size(2 * condition.width, "twice a set's size"));
+  return sizeof(int) *
+         std::bit_ceil<uint64_t>(narrow_size(2 * condition.width, "twice a set's size"));
 }
 
 Conditions prepare_conditions(CudaContext& context, std::span<const Condition> conditions,

@@ -24,7 +24,9 @@ struct RowTest : Condition {
   __device__ uint32_t first_slot(float value) const {
     return first_slot(int64_t{__float_as_int(value + 0.f)});  // -0 equals 0
   }
-  __device__ uint32_t next_slot(uint32_t slot) const { return (slot + 1) & ((1u << slot_bits) - 1); }
+  __device__ uint32_t next_slot(uint32_t slot) const {
+    return (slot + 1) & ((1u << slot_bits) - 1);
+  }
 
   // Bit i of the result: whether rows[i] passes.
   template <int kCount>
@@ -50,7 +52,8 @@ struct RowTest : Condition {
         found = where([&](T x) { return look_up(slots + (set_of(query) << slot_bits), own, x); });
       } else {
 #pragma unroll 1
-        for (int i = 0; i < width; ++i) found |= where([value = own[i]](T x) { return x == value; });
+        for (int i = 0; i < width; ++i)
+          found |= where([value = own[i]](T x) { return x == value; });
       }
       return test == Test::kIn ? found : ~found;
     }

@@ -1,5 +1,4 @@
 #include "kernels/cuda/filter/filter.cuh"
-
 #include "kernels/cuda/filter/steps.cuh"
 #include "kernels/cuda/search/arena.cuh"
 
@@ -14,9 +13,7 @@ class BatchContext final : public CudaContext {
   explicit BatchContext(CudaContext& outer) : outer_(outer) {}
 
   CUstream_st* stream() const override { return outer_.stream(); }
-  void start_batch() {
-    spare_.merge(taken_);
-  }
+  void start_batch() { spare_.merge(taken_); }
 
  private:
   void* allocate(int64_t bytes) override {
@@ -61,8 +58,8 @@ Search batch_of(const Search& all, int64_t width, int64_t first, int64_t count,
   return batch;
 }
 
-// The conditions that are tested once for each row come first, and the exclusion last. Only a search
-// that widens, or probes each row once on average, gains by testing all rows.
+// The conditions that are tested once for each row come first, and the exclusion last. Only a
+// search that widens, or probes each row once on average, gains by testing all rows.
 struct Ordering {
   std::vector<Condition> all;
   int for_rows = 0;
@@ -76,7 +73,8 @@ struct Ordering {
     });
     if (args.filter.exclusion.width > 0) all.push_back(args.filter.exclusion);
     if (args.filter.centroids != nullptr || args.count * args.lists.nprobe >= args.lists.count)
-      for_rows = static_cast<int>(std::ranges::find(all, false, &Condition::is_shared) - all.begin());
+      for_rows =
+          static_cast<int>(std::ranges::find(all, false, &Condition::is_shared) - all.begin());
   }
 };
 
@@ -108,8 +106,8 @@ Problem filtered_problem(CudaContext& context, const Search& args, int64_t width
   else if (shared.count > 0)
     mask_rows(context, problem, shared);
 
-  if (may_gather && own_counted > 0 && (widens || whole.flat()) && args.top.counts == nullptr && whole.rows <= INT32_MAX &&
-      args.top.k <= kMostGatheredResults) {
+  if (may_gather && own_counted > 0 && (widens || whole.flat()) && args.top.counts == nullptr &&
+      whole.rows <= INT32_MAX && args.top.k <= kMostGatheredResults) {
     Candidates& gathered = problem.gathered;
     gathered.capacity = gathering_capacity(args);
     gathered.rows = context.scratch<Candidate>(args.count * gathered.capacity);
@@ -155,7 +153,8 @@ void for_filtered_batches(CudaContext& outer, const Search& args, int64_t width,
   for (int64_t first = 0; first < args.count; first += size) {
     context.start_batch();
     tally("later_filtered_batches", first > 0);
-    const Search batch = batch_of(args, width, first, std::min(size, args.count - first), conditions);
+    const Search batch =
+        batch_of(args, width, first, std::min(size, args.count - first), conditions);
     scan({context, Device::current(), filtered_problem(context, batch, width, may_gather)}, batch);
   }
 }

@@ -56,9 +56,11 @@ class Gatherer {
   __device__ Gatherer(const Candidates& gathered, int list) : gathered_(gathered), list_(list) {}
 
   __device__ void add(const RowRun& run, uint32_t chosen, unsigned query) {
-    for (unsigned lanes; (lanes = __ballot_sync(kAllLanes, chosen != 0)) != 0; chosen &= chosen - 1) {
+    for (unsigned lanes; (lanes = __ballot_sync(kAllLanes, chosen != 0)) != 0;
+         chosen &= chosen - 1) {
       uint32_t row = 0;
-      for (int i = 0; i < RowRun::kPerLane; ++i) row = (chosen & -chosen) == 1u << i ? run.rows[i] : row;
+      for (int i = 0; i < RowRun::kPerLane; ++i)
+        row = (chosen & -chosen) == 1u << i ? run.rows[i] : row;
       if (chosen != 0) queue()[count_ + __popc(lanes & ((1u << lane_id()) - 1))] = {query, row};
       count_ += __popc(lanes);
       if (count_ > kRoom - kWarp) flush();
@@ -94,9 +96,10 @@ __device__ void count_run(const Problem& problem, const Census& census, const Ro
                           int lane_query, bool wanted, Gatherer& gatherer) {
   const Conditions& all = problem.conditions;
   const unsigned gathering = __ballot_sync(kAllLanes, wanted && problem.has_gathered(lane_query));
+  const unsigned counting = census.passing ? __ballot_sync(kAllLanes, wanted) : gathering;
   unsigned own_total = 0;
 #pragma unroll 1
-  for (unsigned lanes = __ballot_sync(kAllLanes, wanted); lanes != 0; lanes &= lanes - 1) {
+  for (unsigned lanes = counting; lanes != 0; lanes &= lanes - 1) {
     const int lane = __ffs(lanes) - 1, query = lane_query - lane_id() + lane;
     const uint32_t counted = all.first(census.counted).passing(query, run.rows, run.alive);
     const unsigned total = RowRun::count(counted);
@@ -150,8 +153,8 @@ void take_census(CudaContext& context, const Problem& problem, const Census& cen
   const Lists& lists = problem.lists;
   const double units = std::ceil(lists.mean_rows() / RowRun::kLength) *
                        ceil_div<int64_t>(problem.queries, kQueriesTogether);
-  const int parts =
-      static_cast<int>(std::clamp<double>(std::ceil(units / kWarps), 1, INT32_MAX / 8 / lists.count + 1));
+  const int parts = static_cast<int>(
+      std::clamp<double>(std::ceil(units / kWarps), 1, INT32_MAX / 8 / lists.count + 1));
   tally("census");
   launch(context, census_kernel, {lists.count * parts, kWarps * kWarp}, problem, census, round,
          parts);

@@ -7,7 +7,7 @@
 namespace torchpq::cuda {
 
 struct Ranking {
-  static constexpr int kThreads = 256;  // one for each bin
+  static constexpr int kThreads = 256;              // one for each bin
   static constexpr Key kAll = Key{kNoGrade} << 32;  // the end that leaves out only NaN
 
   const Grade* grades;

@@ -23,7 +23,9 @@ struct RowRun {
     }
   }
 
-  __device__ static unsigned count(uint32_t chosen) { return __reduce_add_sync(kAllLanes, __popc(chosen)); }
+  __device__ static unsigned count(uint32_t chosen) {
+    return __reduce_add_sync(kAllLanes, __popc(chosen));
+  }
 
   // By the whole warp: put(place, row) for the rows in `chosen`, in order, from place `next`.
   template <class Put>

@@ -43,7 +43,8 @@ void mask_rows(CudaContext& context, Problem& problem, Conditions shared) {
   bool* mask = context.scratch<bool>(problem.lists.rows);
   tally("masked_by_conditions");
   launch(context, mask_rows_kernel,
-         thread_each(ceil_div<int64_t>(problem.lists.rows, RowRun::kPerLane)), problem, shared, mask);
+         thread_each(ceil_div<int64_t>(problem.lists.rows, RowRun::kPerLane)), problem, shared,
+         mask);
   problem.mask = mask;
 }
 

@@ -18,7 +18,8 @@ struct Sieve {
 #pragma unroll 1
     for (int bit = 0; bit < kPerThread && stretch.begin + offset(bit) - lane_id() < stretch.end;
          bit += RowRun::kPerLane) {
-      const RowRun run(problem.lists, problem.mask, stretch.begin + offset(bit) - lane_id(), stretch.end);
+      const RowRun run(problem.lists, problem.mask, stretch.begin + offset(bit) - lane_id(),
+                       stretch.end);
       bits |= problem.conditions.passing(problem.first_query + query, run.rows, run.alive) << bit;
     }
     const auto [through, total] = sum_through_thread(__popc(bits));
@@ -29,8 +30,10 @@ struct Sieve {
   __device__ int fill(const Lists& lists, int64_t first, int done, uint32_t* queue) const {
     int place = before - done;
 #pragma unroll 1
-    for (uint32_t left = place > -kPerThread ? bits : 0; left != 0 && place < kQueueRows; left &= left - 1, ++place) {
-      if (place >= 0) queue[place] = lists.row_at(static_cast<uint32_t>(first) + offset(__ffs(left) - 1));
+    for (uint32_t left = place > -kPerThread ? bits : 0; left != 0 && place < kQueueRows;
+         left &= left - 1, ++place) {
+      if (place >= 0)
+        queue[place] = lists.row_at(static_cast<uint32_t>(first) + offset(__ffs(left) - 1));
     }
     __syncthreads();
     return min(total - done, kQueueRows);
@@ -41,7 +44,8 @@ struct Sieve {
     if (problem.conditions.count == 0 || problem.lists.picks != nullptr) return;
     const RowTest& test = problem.conditions.tests[0];
     const int64_t row = rows.begin + 16 * threadIdx.x;
-    if (row < rows.end) prefetch_to_l2(static_cast<const char*>(test.column) + row * (test.is_float ? 4 : 8));
+    if (row < rows.end)
+      prefetch_to_l2(static_cast<const char*>(test.column) + row * (test.is_float ? 4 : 8));
   }
 
  private:

@@ -76,7 +76,8 @@ struct Walk {
       probes[probe] = list, probe_scores[probe] = metric == Metric::kL2 ? cost : 0.f - cost;
     });
     __syncthreads();
-    for (int probe = count + threadIdx.x; probe < lists(); probe += blockDim.x) probes[place(probe)] = -1;
+    for (int probe = count + threadIdx.x; probe < lists(); probe += blockDim.x)
+      probes[place(probe)] = -1;
     if (threadIdx.x == 0) probe_counts[blockIdx.x] = count;
   }
 };
@@ -100,11 +101,13 @@ __global__ void __launch_bounds__(Ranking::kThreads)
     if (!now.is_done) {
       const float guess =
           now.counted == 0 ? 2.f * walk.whole.nprobe : 1.25f * now.counted * now.wanted / rows;
-      now.counted = round < kRounds && guess + 8 < walk.lists() ? static_cast<int>(guess) + 8 : walk.lists();
+      now.counted =
+          round < kRounds && guess + 8 < walk.lists() ? static_cast<int>(guess) + 8 : walk.lists();
       const Key begin = now.counted_end;
       now.counted_end = walk.end_of_best(now.counted);
-      ranking.for_lists(begin, now.counted_end,
-                        [&](int list) { walk.rounds[list * walk.problem.queries + blockIdx.x] = round; });
+      ranking.for_lists(begin, now.counted_end, [&](int list) {
+        walk.rounds[list * walk.problem.queries + blockIdx.x] = round;
+      });
     }
     if (threadIdx.x == 0) walk.standings[blockIdx.x] = now;
     if (!now.is_done) return;

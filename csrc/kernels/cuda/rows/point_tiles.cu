@@ -1,14 +1,14 @@
-#include "kernels/cuda/rows/point_tiles.cuh"
-
 #include <cuda_pipeline.h>
+
+#include "kernels/cuda/rows/point_tiles.cuh"
 
 namespace torchpq::cuda {
 namespace {
 
 constexpr int kLanes = 8, kPieces = QueryPart<4>::kPieces;
 constexpr int kStretch = kLanes * kPieces, kStride = kStretch + 1;  // in Fours; odd, for the banks
-constexpr int kEach = 4;                                            // queries, and rows, to a thread
-constexpr int kAcross = 16, kDown = 8;                              // threads
+constexpr int kEach = 4;                // queries, and rows, to a thread
+constexpr int kAcross = 16, kDown = 8;  // threads
 constexpr int kTileRows = kAcross * kEach, kTileQueries = kDown * kEach;
 
 struct Matrix {
@@ -20,12 +20,14 @@ struct Sums {
   float of[kEach][kEach] = {};
 
   __device__ void operator+=(const Sums& other) {
-    for (int i = 0; i < kEach * kEach; ++i) of[i / kEach][i % kEach] += other.of[i / kEach][i % kEach];
+    for (int i = 0; i < kEach * kEach; ++i)
+      of[i / kEach][i % kEach] += other.of[i / kEach][i % kEach];
   }
 };
 
 // A warp a row. Past the matrix they are zeros, which add nothing.
-__device__ void load(Four<float>* tile, int height, Matrix from, int first_row, int dim, int first) {
+__device__ void load(Four<float>* tile, int height, Matrix from, int first_row, int dim,
+                     int first) {
   const int column = first + 4 * lane_id();
   for (int row = warp_id(); row < height; row += blockDim.x / kWarp) {
     Four<float>* to = tile + row * kStride + lane_id();
@@ -64,11 +66,12 @@ __device__ Sums sum_lanes(const Four<float>* queries, const Four<float>* rows, i
   return sums;
 }
 
-__global__ void __launch_bounds__(kAcross* kDown, 4)
+__global__ void __launch_bounds__(kAcross* kDown, 3)
     grade_tiles_kernel(const __grid_constant__ FloatQueries queries, int count, Matrix points,
                        Grade* grades) {
   const int tiles = ceil_div(count, kTileQueries);
-  const int first_query = blockIdx.x % tiles * kTileQueries, first_row = blockIdx.x / tiles * kTileRows;
+  const int first_query = blockIdx.x % tiles * kTileQueries,
+            first_row = blockIdx.x / tiles * kTileRows;
   const int down = threadIdx.x / kAcross, across = threadIdx.x % kAcross;
   Four<float>* of_queries = dynamic_shared<Four<float>>();
   Four<float>* of_rows = of_queries + kTileQueries * kStride;
@@ -81,12 +84,14 @@ __global__ void __launch_bounds__(kAcross* kDown, 4)
     __pipeline_wait_prior(0);
     __syncthreads();
     with_metric(queries.metric, [&](auto metric) {
-      totals += sum_lanes<metric, kLanes>(of_queries + down * kStride, of_rows + across * kStride, 0);
+      totals +=
+          sum_lanes<metric, kLanes>(of_queries + down * kStride, of_rows + across * kStride, 0);
     });
   }
 #pragma unroll
   for (int i = 0; i < kEach * kEach; ++i) {
-    const int query = first_query + i / kEach * kDown + down, row = first_row + i % kEach * kAcross + across;
+    const int query = first_query + i / kEach * kDown + down,
+              row = first_row + i % kEach * kAcross + across;
     if (query < count && row < points.rows)
       grades[query * points.rows + row] = queries.grade(totals.of[i / kEach][i % kEach]);
   }
@@ -95,8 +100,9 @@ __global__ void __launch_bounds__(kAcross* kDown, 4)
 }  // namespace
 
 bool suits_tiles(const FloatQueries& queries, Floats points, int64_t count) {
-  return count >= tune("TILED", kTileQueries / 2) && points.dtype == Dtype::kFloat32 && !queries.is_cosine &&
-         queries.in_fours() && aligned(points.data, 16) && lanes_for_row(queries.dim, true) == kLanes;
+  return count >= tune("TILED", kTileQueries / 2) && points.dtype == Dtype::kFloat32 &&
+         !queries.is_cosine && queries.in_fours() && aligned(points.data, 16) &&
+         lanes_for_row(queries.dim, true) == kLanes;
 }
 
 void grade_in_tiles(CudaContext& context, const FloatQueries& queries, int count, Floats points,

@@ -2,8 +2,8 @@
 #include "kernels/cuda/rows/point_tiles.cuh"
 #include "kernels/cuda/search/cosine.cuh"
 #include "kernels/cuda/search/driver.cuh"
-#include "kernels/cuda/search/stored_grades.cuh"
 #include "kernels/cuda/search/float_bound.cuh"
+#include "kernels/cuda/search/stored_grades.cuh"
 
 namespace torchpq::cuda {
 
@@ -19,7 +19,8 @@ struct PointScorer : Scorer {
       : queries(queries),
         points(points),
         fours(queries.in_fours() && in_fours(points, queries.dim)),
-        lanes(lanes_for_row(queries.dim, fours)), is_cached(is_cached) {}
+        lanes(lanes_for_row(queries.dim, fours)),
+        is_cached(is_cached) {}
 
   __device__ Grade grade(int64_t query, int, uint32_t row, int rows) const {
     if (!is_cached && lane_id() < rows)
@@ -111,8 +112,8 @@ struct PointKind {
     if (origin) costs = for_cosine(costs);
     stores = StoredGrades::suits(job.problem, costs);
     is_tiled = suits_tiles(queries, points, job.problem.queries);
-    const double cached_row =
-        is_tiled ? round_up(queries.dim, 128) * kTiledCycles : (origin ? 2 : 1) * (1 + rows.dim / 24.0);
+    const double cached_row = is_tiled ? round_up(queries.dim, 128) * kTiledCycles
+                                       : (origin ? 2 : 1) * (1 + rows.dim / 24.0);
     rival_cycles = stores ? StoredGrades::cycles(job.device, job.problem, costs, cached_row)
                           : exact_scan_cycles(job.problem, costs);
   }
@@ -120,7 +121,8 @@ struct PointKind {
   StoredGrades stored_grades() const {
     const StoredGrades stored = StoredGrades::allocate(job);
     if (is_tiled)
-      grade_in_tiles(job.context, queries, static_cast<int>(job.problem.queries), points, stored.rows, stored.grades);
+      grade_in_tiles(job.context, queries, static_cast<int>(job.problem.queries), points,
+                     stored.rows, stored.grades);
     else
       with_direct_scorer([&](const auto& scorer) { store_grades(job, scorer, stored); });
     return stored;

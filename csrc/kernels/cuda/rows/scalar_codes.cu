@@ -2,9 +2,9 @@
 #include "kernels/codec.h"
 #include "kernels/cuda/rows/scalar/integer_scan.cuh"
 #include "kernels/cuda/search/cosine.cuh"
-#include "kernels/cuda/search/scaled_scorer.cuh"
 #include "kernels/cuda/search/driver.cuh"
 #include "kernels/cuda/search/float_bound.cuh"
+#include "kernels/cuda/search/scaled_scorer.cuh"
 
 namespace torchpq::cuda {
 
@@ -110,11 +110,13 @@ struct ScalarKind {
   }
 
   void with_direct_scorer(const auto& body) const {
-    with_bits(stored.format.bits, [&](auto bits) { body(ScaledScorer<bits, true>(queries, stored)); });
+    with_bits(stored.format.bits,
+              [&](auto bits) { body(ScaledScorer<bits, true>(queries, stored)); });
   }
 
   void with_scorer(bool, const auto& body) const {
-    with_bits(stored.format.bits, [&](auto bits) { body(costs, ScaledScorer<bits>(queries, stored)); });
+    with_bits(stored.format.bits,
+              [&](auto bits) { body(costs, ScaledScorer<bits>(queries, stored)); });
   }
 
   void with_estimates(const BoundedPlan&, const auto& body) const {

@@ -60,8 +60,7 @@ QueryList bounded_scan(const Job& job, const BoundedPlan& plan, const Operand& q
     rescore(job,
             {workspace.candidates, batch.queries, first, workspace.thresholds, workspace.unsettled},
             plan.rescoring.cycles, scorer);
-    if (is_counting)
-      workspace.tally_batch(context, batch.queries);
+    if (is_counting) workspace.tally_batch(context, batch.queries);
   }
   return workspace.unsettled;
 }
@@ -99,7 +98,9 @@ void scan(const Job& job, const Search& args, const Stored& stored) {
 // `width` is that of a query, in elements.
 template <class Kind, class Stored>
 void drive(CudaContext& context, const Search& args, const Stored& stored, int64_t width) {
-  const auto scan_all = [&](const Job& job, const Search& batch) { scan<Kind>(job, batch, stored); };
+  const auto scan_all = [&](const Job& job, const Search& batch) {
+    scan<Kind>(job, batch, stored);
+  };
   if (is_filtered(args.filter)) return for_filtered_batches(context, args, width, true, scan_all);
   scan_all({context, Device::current(), unfiltered_problem(args)}, args);
 }

@@ -24,14 +24,14 @@ __global__ void __launch_bounds__(kMostMergeThreads)
 
 }  // namespace
 
-ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list, int scorer_bytes, int resident_blocks) {
+ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list, int scorer_bytes,
+                          int resident_blocks) {
   const Device& device = job.device;
   const Problem& problem = job.problem;
   const Lists& lists = problem.lists;
   narrow_size(std::max(lists.nprobe, lists.count), "the number of lists and of probes");
   const auto fits = [&](int k) {
-    return scorer_bytes + ExactScan::shared_bytes(problem, k) <=
-               device.block_shared_bytes &&
+    return scorer_bytes + ExactScan::shared_bytes(problem, k) <= device.block_shared_bytes &&
            Selection::shared_bytes(k, kMostMergeThreads) <= device.block_shared_bytes;
   };
   int k = static_cast<int>(
@@ -46,8 +46,7 @@ ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list,
   const double slices =
       lists.flat() ? lists.rows / shortest : std::ceil(2 * lists.mean_rows() / shortest);
   const int64_t probes = lists.usual_probes();
-  const double parts =
-      std::min(probes * slices, probes * lists.mean_rows() / (4.0 * k));
+  const double parts = std::min(probes * slices, probes * lists.mean_rows() / (4.0 * k));
   const bool splits =
       probes * (costs.exact_list + lists.mean_rows() * costs.exact_row) > ExactScan::kMergeCycles;
   const int most_parts = splits ? static_cast<int>(std::clamp<double>(parts, 1, block_budget)) : 1;

@@ -53,7 +53,8 @@ struct ExactScan {
 };
 
 // Sizes the first round and allocates for it.
-ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list, int scorer_bytes, int resident_blocks);
+ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list, int scorer_bytes,
+                          int resident_blocks);
 
 // Combines the blocks' partial results, if queries were split.
 void merge_parts(CudaContext& context, const ExactScan& scan);
@@ -79,8 +80,8 @@ __device__ inline Visit plan_visit(const ExactScan& scan, int64_t query, int pro
 
 // `new_query` holds until the scorer has entered one of the query's lists.
 template <bool kIsPlain, class Scorer>
-__device__ void offer_rows(const Problem& problem, int64_t query, const Visit& visit, Scorer& scorer,
-                           bool& new_query, Selection& selection) {
+__device__ void offer_rows(const Problem& problem, int64_t query, const Visit& visit,
+                           Scorer& scorer, bool& new_query, Selection& selection) {
   const bool sifts = !kIsPlain && problem.conditions.count > 0;
   const uint32_t* picks = kIsPlain ? nullptr : problem.lists.picks;
   const int longest = sifts ? Sieve::kPerThread * ExactScan::kThreads : 1 << 30;
@@ -106,8 +107,8 @@ __device__ void offer_rows(const Problem& problem, int64_t query, const Visit& v
       const auto grade_at = [&](int i, int lanes) {
         return scorer.grade(query, visit.list, row_at(i), lanes);
       };
-      selection.offer<Scorer::kUnroll>(count, problem.mask && !sifts ? problem.mask + first : nullptr,
-                                       grade_at, row_at);
+      selection.offer<Scorer::kUnroll>(
+          count, problem.mask && !sifts ? problem.mask + first : nullptr, grade_at, row_at);
     }
   }
 }
@@ -140,7 +141,8 @@ __device__ void scan_exactly(const ExactScan& scan, Scorer scorer, Visit* visits
     }
     bool new_query = true;
     const int nprobe = kIsPlain ? static_cast<int>(lists.nprobe) : lists.probes_of(query);
-    const int probes = last == kNoKey ? 0 : ceil_div(max(nprobe - part % probe_parts, 0), probe_parts);
+    const int probes =
+        last == kNoKey ? 0 : ceil_div(max(nprobe - part % probe_parts, 0), probe_parts);
     for (int i = 0; i < probes; ++i) {
       // Each warp plans one of the next visits, so that they share the wait for memory.
       if (i % kWarps == 0) {
@@ -154,8 +156,10 @@ __device__ void scan_exactly(const ExactScan& scan, Scorer scorer, Visit* visits
         __syncthreads();
       }
       const Visit& visit = visits[i % kWarps];
-      if (!kIsPlain && (i + 1) % kWarps > 0 && i + 1 < probes) Sieve::prefetch(problem, visits[(i + 1) % kWarps].rows);
-      if (visit.rows.size() > 0) offer_rows<kIsPlain>(problem, query, visit, scorer, new_query, selection);
+      if (!kIsPlain && (i + 1) % kWarps > 0 && i + 1 < probes)
+        Sieve::prefetch(problem, visits[(i + 1) % kWarps].rows);
+      if (visit.rows.size() > 0)
+        offer_rows<kIsPlain>(problem, query, visit, scorer, new_query, selection);
     }
     if (counts) {
       const unsigned counted = __reduce_add_sync(kAllLanes, selection.counted());
@@ -178,7 +182,8 @@ __global__ void __launch_bounds__(ExactScan::kThreads, Scorer::kResidentBlocks)
     exact_scan_kernel(const __grid_constant__ ExactScan scan, Scorer scorer) {
   __shared__ Visit visits[ExactScan::kThreads / kWarp];
   const Problem& problem = scan.problem;
-  if (problem.conditions.count == 0 && !problem.lists.is_widened() && problem.results.counts == nullptr)
+  if (problem.conditions.count == 0 && !problem.lists.is_widened() &&
+      problem.results.counts == nullptr)
     return scan_exactly<true>(scan, scorer, visits);
   scan_exactly<false>(scan, scorer, visits);
 }
@@ -186,14 +191,14 @@ __global__ void __launch_bounds__(ExactScan::kThreads, Scorer::kResidentBlocks)
 template <class Scorer>
 void exact_scan(const Job& job, const RowCosts& costs, const Scorer& scorer, QueryList list) {
   const auto& [context, device, problem] = job;
-  ExactScan scan = plan_exact_scan(job, costs, list, scorer.shared_bytes(), Scorer::kResidentBlocks);
+  ExactScan scan =
+      plan_exact_scan(job, costs, list, scorer.shared_bytes(), Scorer::kResidentBlocks);
   const int64_t k = problem.results.k,
                 found_at_most = std::clamp<int64_t>(problem.lists.rows, 1, k);
   // A list is mostly empty, so it gets only as many blocks as run at once.
   const int64_t blocks =
       list.count ? 2 * device.processors : problem.queries * scan.parts(problem.queries);
-  const int shared_bytes =
-      scorer.shared_bytes() + ExactScan::shared_bytes(problem, scan.k);
+  const int shared_bytes = scorer.shared_bytes() + ExactScan::shared_bytes(problem, scan.k);
   for (; scan.begin < found_at_most; scan.begin += scan.k) {
     scan.k = static_cast<int>(std::min<int64_t>(scan.k, found_at_most - scan.begin));
     scan.end = scan.begin + scan.k == found_at_most ? k : scan.begin + scan.k;

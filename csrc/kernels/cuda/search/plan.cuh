@@ -34,7 +34,7 @@ struct RowCosts {
   int64_t steps;
   bool vector_per_pair = true;  // or one a query, which its pairs share
   int64_t table_bytes = 0;      // that decoding gathers from
-  int64_t adc_bytes = 0;  // of the table that the exact scan builds on entering a list, if any
+  int64_t adc_bytes = 0;   // of the table that the exact scan builds on entering a list, if any
   double measure_row = 0;  // a row's length, where the bounded scan needs them all first
 };
 

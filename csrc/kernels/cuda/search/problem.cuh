@@ -23,7 +23,9 @@ struct Lists : torchpq::Lists {
   const int* probe_counts = nullptr;  // (queries): the rest are -1
   int64_t least_probes = 0;
 
-  constexpr double mean_rows() const { return static_cast<double>(rows) / std::max<int64_t>(count, 1); }
+  constexpr double mean_rows() const {
+    return static_cast<double>(rows) / std::max<int64_t>(count, 1);
+  }
 
   constexpr bool is_widened() const { return probe_counts != nullptr; }
 

@@ -22,7 +22,8 @@ __device__ uint4 decode_rows(const Decoder& decoder, const Bound& bound, const L
   uint4 chunks[2 * kSteps];
   float squares[2] = {};
 #pragma unroll
-  for (int i = 0; i < 2 * kSteps; ++i) fetched[i] = decoder.fetch(static_cast<int>(rows[i % 2]), i / 2 * 4 + t);
+  for (int i = 0; i < 2 * kSteps; ++i)
+    fetched[i] = decoder.fetch(static_cast<int>(rows[i % 2]), i / 2 * 4 + t);
 #pragma unroll
   for (int i = 0; i < 2 * kSteps; ++i) chunks[i] = decoder.decode(fetched[i], i / 2 * 4 + t);
 #pragma unroll
@@ -53,8 +54,9 @@ __device__ void multiply_rows(const Problem& problem, const Rows& source, const 
     const bool allowed[] = {problem.allows(rows[0]), problem.allows(rows[1])};
     Stage operands;
     uint4 terms;
-    source.with_decoder(
-        [&](const auto& decoder) { terms = decode_rows<kSteps>(decoder, bound, problem.lists, rows, operands); });
+    source.with_decoder([&](const auto& decoder) {
+      terms = decode_rows<kSteps>(decoder, bound, problem.lists, rows, operands);
+    });
 #pragma unroll 1
     for (int query = 0; query < pairs; query += kQueriesAtOnce) {
       TileMask hits;

@@ -1,5 +1,5 @@
-// The exact top k of each query's candidates: the last step of the bounded scan, and all that a query
-// with gathered rows needs.
+// The exact top k of each query's candidates: the last step of the bounded scan, and all that a
+// query with gathered rows needs.
 #pragma once
 
 #include "kernels/cuda/search/plan.cuh"

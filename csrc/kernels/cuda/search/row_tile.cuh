@@ -60,7 +60,8 @@ struct RowTile {
       }
       for (int i = 0; i < 2; ++i) {
         for (const int lanes : {8, 16}) squares[i] += __shfl_xor_sync(kAllLanes, squares[i], lanes);
-        if (part == 0) column[8 * i] = bound.row_term(squares[i], item.row_at(begin + first + 8 * i), real[i]);
+        if (part == 0)
+          column[8 * i] = bound.row_term(squares[i], item.row_at(begin + first + 8 * i), real[i]);
       }
     }
     if (warp_id() < 4) {

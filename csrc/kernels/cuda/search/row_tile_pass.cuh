@@ -45,9 +45,11 @@ __device__ inline void keep_largest(Grade* slot, Grade value, bool wanted) {
                "r"(value), "r"(int{wanted}));
 }
 
-// Bit 8h + g: whether a row of group g among `upper` (h = 0) or `lower` passes for the lane's query h.
+// Bit 8h + g: whether a row of group g among `upper` (h = 0) or `lower` passes for the lane's query
+// h.
 __device__ inline uint32_t passing_groups(const Problem& problem, const RowTile& tile,
-                                          const QueryStream& queries, TileMask upper, TileMask lower) {
+                                          const QueryStream& queries, TileMask upper,
+                                          TileMask lower) {
   uint32_t passing = 0;
 #pragma unroll 1
   while ((upper | lower) != 0) {
@@ -55,7 +57,8 @@ __device__ inline uint32_t passing_groups(const Problem& problem, const RowTile&
     const int bit = __ffsll(h ? lower : upper) - 1;
     upper &= upper - 1, lower &= lower - h;
     const int row = tile.stored_row(tile.begin + index_of_bit(bit, lane_id() % 4));
-    passing |= problem.passes(h ? queries.entry(1).query : queries.entry(0).query, row) << (8 * h + bit / 8);
+    passing |= problem.passes(h ? queries.entry(1).query : queries.entry(0).query, row)
+               << (8 * h + bit / 8);
   }
   return passing;
 }
@@ -94,8 +97,9 @@ __device__ void record_best(const ProductPass& pass, const Bound& bound, const S
     Grade* own = pass.workspace.slots + queries.entry(h).query * slots;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      keep_largest(own + ((first_slot + group * 4) & (slots - 1)), ~bound.sample_grade(best[h][group]),
-                   queries.real(h) && best[h][group] > Bound::kNoMerit && (passing >> (8 * h + group) & 1));
+      keep_largest(
+          own + ((first_slot + group * 4) & (slots - 1)), ~bound.sample_grade(best[h][group]),
+          queries.real(h) && best[h][group] > Bound::kNoMerit && (passing >> (8 * h + group) & 1));
     }
   }
 }
@@ -112,7 +116,8 @@ __device__ void multiply_tile(const ProductPass& pass, const Bound& bound, const
     typename Bound::Sum sums[kRows / 2];
     Stage operands;
     queries.take(0, operands);
-    const uint4 terms = term_operand(bound.query_term(queries.entry(0)), bound.query_term(queries.entry(1)));
+    const uint4 terms =
+        term_operand(bound.query_term(queries.entry(0)), bound.query_term(queries.entry(1)));
     multiply_first_stage<Bound>(sums, terms, operands, steps, chunks);
 #pragma unroll 1
     for (int step = kStageSteps; step < steps; step += kStageSteps) {

@@ -25,7 +25,8 @@ class ScaledScorer : public Scorer {
     if (rows > kRunRows && lane_id() < rows) prefetch_row(codes_of(row), bytes_);
     return with_width(fours_, [&](auto width) {
       if (queries_.is_cosine) return grade_as<width, Metric::kCosine>(query, list, row, rows);
-      if (queries_.metric == Metric::kL2) return grade_as<width, Metric::kL2>(query, list, row, rows);
+      if (queries_.metric == Metric::kL2)
+        return grade_as<width, Metric::kL2>(query, list, row, rows);
       return grade_as<width, Metric::kIp>(query, list, row, rows);
     });
   }
@@ -60,7 +61,9 @@ class ScaledScorer : public Scorer {
 #pragma unroll 1
     for (int first = 0, run; first < rows; first += run) {
       const unsigned others =
-          kIsScattered ? 0 : __ballot_sync(kAllLanes, list != __shfl_sync(kAllLanes, list, first)) >> first;
+          kIsScattered
+              ? 0
+              : __ballot_sync(kAllLanes, list != __shfl_sync(kAllLanes, list, first)) >> first;
       run = min(rows - first, __ffs(others | 1 << kRunRows) - 1);
       Sums sums[kRunRows];
       add_run<kWidth, kMetric>(query, list, row, scale, first, run, sums);
@@ -99,7 +102,8 @@ class ScaledScorer : public Scorer {
       for (int j = 0; j < kPieces; ++j) {
         const int at = min(dim_of(j), dim - kWidth);
         own[j] = load_piece<kWidth>(within[0].values + at);
-        for (int i = 0; i < kCentroids && queries_.centroids != nullptr; ++i) centroid[j][i] = load_piece<kWidth>(within[i].centroid + at);
+        for (int i = 0; i < kCentroids && queries_.centroids != nullptr; ++i)
+          centroid[j][i] = load_piece<kWidth>(within[i].centroid + at);
       }
       float scales[kRunRows];
       for (int i = 0; i < kRunRows; ++i) scales[i] = __shfl_sync(kAllLanes, scale, first + i);
@@ -110,7 +114,8 @@ class ScaledScorer : public Scorer {
         for (int i = 0; i < kRunRows; ++i) {
           if (i % 2 == 0 && i >= run) break;
           for (int w = 0; w < kWidth; ++w)
-            sums[i].template add<kMetric>(own[j][w], centroid[j][i % kCentroids][w], codes[j][i].at(w, scales[i]));
+            sums[i].template add<kMetric>(own[j][w], centroid[j][i % kCentroids][w],
+                                          codes[j][i].at(w, scales[i]));
         }
       }
     }

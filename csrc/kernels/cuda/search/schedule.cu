@@ -81,13 +81,15 @@ char* Grouping::lay_out(Arena& arena, const Lists& lists, int64_t queries) {
   return zeroed_end;
 }
 
-void group_pairs(CudaContext& context, const Problem& problem,                  const Grouping& grouping) {
+void group_pairs(CudaContext& context, const Problem& problem, const Grouping& grouping) {
   if (problem.lists.flat()) return;
   if (problem.lists.probe_scores != nullptr)
-    launch(context, count_distinct_pairs_kernel, thread_each(problem.queries * problem.lists.nprobe), problem, grouping);
+    launch(context, count_distinct_pairs_kernel,
+           thread_each(problem.queries * problem.lists.nprobe), problem, grouping);
   else
-  launch(context, count_pairs_kernel,
-         {ceil_div<int64_t>(problem.queries, kCountWarps), kCountWarps * kWarp}, problem, grouping);
+    launch(context, count_pairs_kernel,
+           {ceil_div<int64_t>(problem.queries, kCountWarps), kCountWarps * kWarp}, problem,
+           grouping);
   launch(context, sum_lists_kernel, {3, kSumThreads}, problem.lists, grouping);
 }
 

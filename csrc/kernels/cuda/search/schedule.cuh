@@ -72,8 +72,8 @@ __device__ inline Item list_item(const Pass& pass, int list, int64_t index, int 
 }
 
 // By a whole warp, which searches the prefix sums 32 ways at a time.
-__device__ inline Item find_item(const Problem& problem, const Grouping& grouping,
-                                 bool sample, int64_t index) {
+__device__ inline Item find_item(const Problem& problem, const Grouping& grouping, bool sample,
+                                 int64_t index) {
   const Lists& lists = problem.lists;
   const int64_t* first_item = grouping.first_item[sample];
   int list = 0, first_pair = 0, pairs = static_cast<int>(problem.queries);

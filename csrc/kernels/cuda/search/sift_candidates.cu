@@ -4,7 +4,8 @@ namespace torchpq::cuda {
 namespace {
 
 // A warp a query, in place: it writes only where it has read.
-__global__ void sift_candidates_kernel(const __grid_constant__ Problem batch, Candidates candidates) {
+__global__ void sift_candidates_kernel(const __grid_constant__ Problem batch,
+                                       Candidates candidates) {
   const int64_t query = grid_thread() / kWarp;
   if (query >= batch.queries) return;
   const unsigned count = *candidates.count(query);

@@ -34,7 +34,9 @@ struct StoredGrades : Scorer {
   static StoredGrades allocate(const Job& job) {
     const Problem& problem = job.problem;
     tally("stored_distances");
-    return {{}, job.context.scratch<Grade>(problem.queries * problem.lists.rows), static_cast<int>(problem.lists.rows)};
+    return {{},
+            job.context.scratch<Grade>(problem.queries * problem.lists.rows),
+            static_cast<int>(problem.lists.rows)};
   }
 
   __device__ Grade grade(int64_t query, int, uint32_t row, int) const {

@@ -36,7 +36,8 @@ __global__ void set_thresholds_kernel(const __grid_constant__ Problem batch,
   const BoundedPlan& plan = workspace.plan;
   const auto each_place = [&](const auto& body) {
 #pragma unroll 1
-    for (int pair = query * nprobe + lane_id(); pair < query * nprobe + batch.lists.probes_of(query); pair += kWarp) {
+    for (int pair = query * nprobe + lane_id();
+         pair < query * nprobe + batch.lists.probes_of(query); pair += kWarp) {
       const int place = workspace.grouping.place(pair, batch.lists.probed(pair));
       if (place >= 0) body(place, workspace.terms[place]);
     }
@@ -60,7 +61,8 @@ __global__ void set_thresholds_kernel(const __grid_constant__ Problem batch,
   const bool is_done = batch.has_gathered(query);
   if (lane_id() == 0) workspace.thresholds[query] = is_done ? kNoGrade : threshold;
   each_place([&](int place, float4 terms) {
-    workspace.entries[place].start = is_done ? Bound::kHopelessStart : bound.start(terms, threshold);
+    workspace.entries[place].start =
+        is_done ? Bound::kHopelessStart : bound.start(terms, threshold);
   });
 }
 

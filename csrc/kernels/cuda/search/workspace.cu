@@ -23,7 +23,8 @@ Workspace::Workspace(CudaContext& context, const Problem& problem, const Bounded
 }
 
 void Workspace::tally_batch(CudaContext& context, int64_t queries) const {
-  const std::vector<unsigned> counts = fetched(context, candidates.counts, queries * kCounterStride);
+  const std::vector<unsigned> counts =
+      fetched(context, candidates.counts, queries * kCounterStride);
   for (int64_t query = 0; query < queries; ++query) {
     const int64_t count = counts[query * kCounterStride];
     if (count <= plan.capacity) tally("rescored", count);

@@ -22,7 +22,8 @@ class PairStream {
   __device__ void start() {
     fetch(0);
     const int steps = batch_.plan.steps, step = min(kSteps + lane_id() % 4, steps - 1);
-    for (const int query : queries_) prefetch_line(batch_.vectors + (query * steps + step) * kStepWords);
+    for (const int query : queries_)
+      prefetch_line(batch_.vectors + (query * steps + step) * kStepWords);
   }
 
   __device__ bool done() const { return first_ - warp_id() % 4 * 16 > last_; }
@@ -43,7 +44,8 @@ class PairStream {
       Stage operands;
       for (int i = 0; i < kSteps; ++i) set_step(operands + 2 * i, stage_[0][i], stage_[1][i]);
       if (is_last) look_up(1);
-      multiply_stage<Integers>(sums, operands, min(steps - step, kSteps), tile.skip(4 * step), [] {});
+      multiply_stage<Integers>(sums, operands, min(steps - step, kSteps), tile.skip(4 * step),
+                               [] {});
       fetch(is_last ? 0 : step + kSteps);
     }
   }
@@ -90,7 +92,8 @@ __device__ void store_bounds(const IntegerBatch& batch, const PairStream& stream
     const IntegerPair& pair = stream.pair(h);
     steps[h] = pair.step;
     factors[h] =
-        is_l2 ? 1 : -fmaf(2 * rounding * pair.length, CodeTile::offset().length, pair.centroid_score);
+        is_l2 ? 1
+              : -fmaf(2 * rounding * pair.length, CodeTile::offset().length, pair.centroid_score);
   }
 #pragma unroll
   for (int i = 0; i < kSums; ++i) {
@@ -130,7 +133,8 @@ __global__ void __launch_bounds__(kMostIntegerThreads, 1)
   const auto find = [&](Item& item, int64_t index) {
     if (index >= listed) {
       const bool is_past = listed < batch.plan.items;
-      const Item found = is_past ? Item{-1} : find_item(batch.problem, batch.grouping, false, index);
+      const Item found =
+          is_past ? Item{-1} : find_item(batch.problem, batch.grouping, false, index);
       if (lane_id() == 0) item = found;
     } else if (lane_id() < sizeof(Item) / 16) {
       __pipeline_memcpy_async(reinterpret_cast<uint4*>(&item) + lane_id(),
@@ -140,7 +144,8 @@ __global__ void __launch_bounds__(kMostIntegerThreads, 1)
   };
   if (is_scout) {
     const Lists& lists = batch.problem.lists;
-    if (lane_id() == 0) listed = lists.flat() ? 0 : min(batch.grouping.first_item[0][lists.count], batch.plan.items);
+    if (lane_id() == 0)
+      listed = lists.flat() ? 0 : min(batch.grouping.first_item[0][lists.count], batch.plan.items);
     __syncwarp();
     find(items[0], blockIdx.x);
   }

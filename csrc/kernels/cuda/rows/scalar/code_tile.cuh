@@ -37,8 +37,8 @@ struct TileTerms {
   alignas(16) GroupTerms groups[2 * kStripRows / kGroupRows];
 };
 
-// Shared memory holds the list's Offset and its two vectors, and then the tile's chunks. Those lie an odd
-// distance apart, so that the chunks of a row fall in different banks.
+// Shared memory holds the list's Offset and its two vectors, and then the tile's chunks. Those lie
+// an odd distance apart, so that the chunks of a row fall in different banks.
 class CodeTile {
  public:
   __device__ CodeTile(const IntegerBatch& batch, const Item& item, int begin)
@@ -62,7 +62,8 @@ class CodeTile {
     const int chunks = batch_.plan.steps * kBits / 2;
     // Each lane looks up one of its warp's rows, so that they share the wait.
     const int apart = blockDim.x / 8, first = 4 * warp_id();
-    const uint32_t looked_up = stored_row(min(first + lane_id() / 4 * apart + lane_id() % 4, rows_ - 1));
+    const uint32_t looked_up =
+        stored_row(min(first + lane_id() / 4 * apart + lane_id() % 4, rows_ - 1));
 #pragma unroll(kAlignment == 16 ? 2 : 1)
     for (int turn = 0; first + turn * apart < rows_; ++turn) {
       const int row = first + turn * apart + lane_id() / 8;
@@ -111,7 +112,9 @@ class CodeTile {
   }
 
  private:
-  __device__ uint32_t stored_row(int row) const { return batch_.problem.lists.row_at(first_row_ + row); }
+  __device__ uint32_t stored_row(int row) const {
+    return batch_.problem.lists.row_at(first_row_ + row);
+  }
 
   __device__ static int column_of(int row) {
     return (row & ~(kStripRows - 2)) | (row & 0xe) << 2 | (row & 0x30) >> 3;

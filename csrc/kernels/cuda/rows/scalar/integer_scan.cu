@@ -56,8 +56,8 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
   const bool is_forced = scan_choice() == ScanChoice::kIntegerWherePossible;
   if (!(is_forced || scan_choice() == ScanChoice::kFastest) || lists.nprobe == 0 ||
       lists.rows == 0 || lists.rows > kMostRows || lists.count > kMostLists ||
-      problem.results.k > kMostK || problem.results.counts != nullptr || problem.queries > kScratchLimit / 64 ||
-      !(lists.flat() || lists.probe_scores != nullptr)) {
+      problem.results.k > kMostK || problem.results.counts != nullptr ||
+      problem.queries > kScratchLimit / 64 || !(lists.flat() || lists.probe_scores != nullptr)) {
     return std::nullopt;
   }
   const int k = static_cast<int>(problem.results.k);
@@ -68,7 +68,8 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
   plan.step_groups = plan.first_groups + (has_conditions ? 48 : 0);
   plan.steps_on = has_conditions ? 16 : 0;
   const Workload work(lists, problem.queries);
-  if (lists.count * Offset::chunks(plan.steps) * 16 > kScratchLimit / 16 || !fit_tiles(job.device, work, plan) ||
+  if (lists.count * Offset::chunks(plan.steps) * 16 > kScratchLimit / 16 ||
+      !fit_tiles(job.device, work, plan) ||
       settling_shared_bytes(plan, k, kMostRescoreThreads) > job.device.block_shared_bytes) {
     return std::nullopt;
   }
@@ -80,7 +81,8 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
   const double usual = lists.usual_probes() * (lists.mean_rows() + kStripRows) / kGroupRows,
                most = lists.rows / kGroupRows + padding;
   const double mean = !lists.is_widened() ? usual : padding + usual * (has_conditions ? 8 : 1);
-  const double query_bytes = plan.steps * kStepBytes + (lists.nprobe + 1) * (sizeof(IntegerPair) + 8);
+  const double query_bytes =
+      plan.steps * kStepBytes + (lists.nprobe + 1) * (sizeof(IntegerPair) + 8);
   const auto most_queries = static_cast<int64_t>(
       std::min(kPoolBounds / std::min(2 * mean, most), kScratchLimit / 16 / query_bytes));
   if (most_queries == 0) return std::nullopt;
@@ -88,7 +90,8 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
   const double roomy = std::clamp<double>(4 * mean * plan.batch, kPoolBounds / 16, kPoolBounds);
   plan.bounds = static_cast<int64_t>(std::min(most * plan.batch, roomy));
   plan.pass = cut_into_items(Workload(lists, plan.batch), plan);
-  const int64_t items = (lists.rows / plan.pass.item_rows + lists.count) * ceil_div<int64_t>(plan.batch, plan.pass.item_pairs);
+  const int64_t items = (lists.rows / plan.pass.item_rows + lists.count) *
+                        ceil_div<int64_t>(plan.batch, plan.pass.item_pairs);
   plan.items = lists.flat() ? 0 : std::min<int64_t>(items, kScratchLimit / 64 / sizeof(Item));
   plan.cycles = is_forced ? 0 : cycles_of(job, work, plan, format, costs, usual);
   return plan.cycles < rival_cycles ? std::optional(plan) : std::nullopt;
@@ -124,7 +127,8 @@ QueryList integer_scan(const Job& job, const IntegerPlan& plan, const FloatQueri
     round_queries(context, batch);
     bound_groups(context, batch, stored);
     settle_groups(job, batch, stored);
-    if (is_counting) tally("rescored", int64_t{kGroupRows} * fetched(context, batch.rescored, 1)[0]);
+    if (is_counting)
+      tally("rescored", int64_t{kGroupRows} * fetched(context, batch.rescored, 1)[0]);
     tally("later_batches", batch.first_query > 0);
   }
   return batch.unsettled;

@@ -49,8 +49,9 @@ struct alignas(8) IntegerPair {
   float length;  // at least its own
 };
 
-// A list's offset is its centroid less the centre. It is about step * (coarse + fine / kFineLevels),
-// for two vectors of int8 that follow in memory, so that its product with a row needs no float.
+// A list's offset is its centroid less the centre. It is about step * (coarse + fine /
+// kFineLevels), for two vectors of int8 that follow in memory, so that its product with a row needs
+// no float.
 struct alignas(16) Offset {
   static constexpr float kFineLevels = 254;
 
@@ -71,10 +72,11 @@ struct IntegerBatch {
   Grouping grouping;
   uint32_t* vectors;   // (queries, steps, kStepWords)
   IntegerPair* pairs;  // (places)
-  uint4* offsets;  // (lists, Offset::chunks)
+  uint4* offsets;      // (lists, Offset::chunks)
   Item* items;
-  Grade* bounds;       // a pool: no row of a group has a lower grade
-  // (queries, nprobe + 1), as far as they are used: where each probe's bounds start, and the last one's end
+  Grade* bounds;  // a pool: no row of a group has a lower grade
+  // (queries, nprobe + 1), as far as they are used: where each probe's bounds start, and the last
+  // one's end
   int* first_bounds;
 
   QueryList unsettled;  // of all batches
@@ -89,7 +91,9 @@ struct IntegerBatch {
   // centre gives right answers. The median of three centroids ignores one stray value.
   __device__ float centre(int dim) const {
     if (queries.metric != Metric::kL2 || queries.centroids == nullptr) return 0;
-    const auto of = [&](int64_t list) { return __ldg(queries.centroids + list * queries.dim + dim); };
+    const auto of = [&](int64_t list) {
+      return __ldg(queries.centroids + list * queries.dim + dim);
+    };
     const float a = of(0), b = of(problem.lists.count / 2), c = of(problem.lists.count - 1);
     return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c));
   }

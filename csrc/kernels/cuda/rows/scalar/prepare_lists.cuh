@@ -9,7 +9,8 @@ namespace torchpq::cuda {
 // By a whole warp, like the next.
 __device__ inline void round_offset(const IntegerBatch& batch, int list) {
   const float* centroid = batch.queries.at(0, list).centroid;
-  const int dim = centroid != nullptr ? batch.queries.dim : 0, padded = batch.plan.steps * kStepBytes;
+  const int dim = centroid != nullptr ? batch.queries.dim : 0,
+            padded = batch.plan.steps * kStepBytes;
   const auto value = [&](int i) { return i < dim ? centroid[i] - batch.centre(i) : 0; };
   float largest = 0x1p-60f, squares = 0;
 #pragma unroll 4
@@ -36,7 +37,8 @@ __device__ inline void prepare_list(const IntegerBatch& batch, int list) {
   if (!lists.flat()) {
     const Grouping& grouping = batch.grouping;
     const int64_t first = grouping.first_item[0][list], end = grouping.first_item[0][list + 1];
-    const int first_pair = grouping.first_pair[list], pairs = grouping.first_pair[list + 1] - first_pair;
+    const int first_pair = grouping.first_pair[list],
+              pairs = grouping.first_pair[list + 1] - first_pair;
     const RowRange rows = lists.rows_of(list);
     if (first == end) return;
     for (int64_t index = first + lane_id(); index < min(end, batch.plan.items); index += kWarp)

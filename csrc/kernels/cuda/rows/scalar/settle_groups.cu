@@ -31,10 +31,12 @@ class Settling {
   // Returns false if the query is left to the exact scan.
   template <class Scorer>
   __device__ bool run(const Scorer& scorer) {
-    for (int probe = 16 * threadIdx.x; probe < nprobe_; probe += 16 * blockDim.x) {  // for located()
+    for (int probe = 16 * threadIdx.x; probe < nprobe_;
+         probe += 16 * blockDim.x) {  // for located()
       prefetch_line(firsts_ + probe);
       if (!batch_.problem.lists.flat())
-        prefetch_line(batch_.problem.lists.probes + blockIdx.x * batch_.problem.lists.nprobe + probe);
+        prefetch_line(batch_.problem.lists.probes + blockIdx.x * batch_.problem.lists.nprobe +
+                      probe);
     }
     if (batch_.problem.has_gathered(blockIdx.x)) return true;
     if (firsts_[0] < 0) return false;
@@ -74,7 +76,8 @@ class Settling {
     selection.offer<Selection::kPerThread>(
         count_, nullptr, [&](int i, int) { return bounds_[i]; }, [](int i) { return i; });
     const SortedKeys best = selection.finish();
-    for (int i = threadIdx.x; i < best.count; i += blockDim.x) groups()[i].first = row_of(best.keys[i]);
+    for (int i = threadIdx.x; i < best.count; i += blockDim.x)
+      groups()[i].first = row_of(best.keys[i]);
     unscored = best.count == most ? best.keys[most - 1] + 1 : kNoKey;
     return best.count;
   }
@@ -141,8 +144,8 @@ class Settling {
     Selection selection(dynamic_shared<char>(), k_, 0, threshold);
     const auto grade_at = [&](int i, int lanes) {
       const Group& group = groups()[min(i, rows - 1) / kGroupRows];
-      const Grade grade =
-          scorer.grade(query(), group.list, row_at(min(i, rows - 1)), min(lanes, rows - uniform(i)));
+      const Grade grade = scorer.grade(query(), group.list, row_at(min(i, rows - 1)),
+                                       min(lanes, rows - uniform(i)));
       if (i >= rows) return grade_of(leaders()[i - rows]);
       return group.passing >> i % kGroupRows & 1 ? grade : kNoGrade;
     };
