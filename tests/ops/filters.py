@@ -33,6 +33,7 @@ TESTS = {
 KINDS = ["pq", "points", "scalar8", "scalar4", "bits"]
 SHAPES = [(kind, lists) for kind in KINDS for lists in (0, 24) if (kind, lists) != ("bits", 24)]
 REACH = 40
+ROUNDING = 1e-6  # of a cosine
 
 
 @dataclass(frozen=True)
@@ -194,6 +195,10 @@ class Index:
         bits = pad(cosines, (0, 1)).scatter(1, places, found[0].cpu().double())[:, :-1]
         return bits.where(~cosines.isnan(), math.nan)
 
+    def rounds_by_path(self, device):
+        """CUDA sums PQ codes from a table or from codewords, and a unit query is no integers."""
+        return device == "cuda" and self.kind == "pq" and self.metric == "cosine"
+
     def check_search(self, where, device, k=10, method="", refine=0, refines_all=False):
         """Returns the counts of the paths that the search took."""
         __tracebackhide__ = True
@@ -211,6 +216,13 @@ class Index:
         with counting(method) as counts:
             found = self.op("search")(**arguments)
         assert found[0].dtype == (torch.int32 if is_hamming and not refine else torch.float32)
+        if self.rounds_by_path(device) and not refine and not refines_all:
+            rows = found[1].cpu()
+            assert_within(found[0], scores, ROUNDING)
+            assert all(len(set(own) - {-1}) == len(own) - own.count(-1) for own in rows.tolist())
+            own_scores = pad(all_scores, (0, 1), value=-math.inf).gather(1, rows % (self.rows + 1))
+            assert_within(own_scores, scores, ROUNDING)
+            scores = found[0]
         assert_within(found, (scores, rows, pad(self.ids, (0, 1), value=-1)[rows]))
         return counts
 

@@ -9,6 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import torchpq
+from ops import cuda_filters as filtered
 from ops import test_codec as codec
 from ops import test_hamming as hamming
 from ops import test_refine as refine
@@ -16,6 +17,7 @@ from ops import test_rows as rows
 from ops import test_scalar_codec as scalar
 from ops import test_storage as storage
 from ops.checks import FLOATS
+from ops.filters import KINDS, SHAPES
 from ops.inputs import METRICS
 from ops.scans import cuda_scan
 from ops.searches import Search, check_probe_and_search, check_search
@@ -156,6 +158,24 @@ for kind in ROWS[2:]:
         "l2",
         shows=["fell_back"],
     )
+for metric in ("l2", "ip"):
+    for m, dsub in ((17, 4), (40, 8)):
+        path("exact", check_search, "knn", Search(70, 3001, m, dsub), metric, shows=["tiled"])
+# Filters, in each scan.
+for scan, kinds in (("exact", KINDS), ("bounded", KINDS), ("integer", ["scalar8", "scalar4"])):
+    for kind, lists in (shape for shape in SHAPES if shape[0] in kinds):
+        picks = ["widened", "picked"] if lists else ["masked_by_conditions"]
+        path(scan, filtered.mixed, kind, lists, 20, shows=[*picks, "census", "sets_hashed_by_block"])
+        path(scan, filtered.shared, kind, lists, True, shows=picks)
+        path(scan, filtered.few_and_many_rows, kind, lists)
+for kind, lists in SHAPES:
+    path("fastest", filtered.few_rows_each, kind, lists, shows=["gathered"])
+path("exact", filtered.shared, "pq", 24, False, shows=["masked_by_conditions"])
+path("exact", filtered.long_stretch, "pq")
+path("fastest", filtered.long_set, 20_000, shows=["sets_hashed_by_grid"])
+path("integer", filtered.many_lists, shows=["widened"])
+for bits in (0, 8, 16):
+    path("fastest", filtered.counted, "pq", bits, shows=["counted"])
 path("fastest", refine.test_normalize, 385)
 path("fastest", refine.test_rotate, 131, 100, 70)
 for bits in (8, 16):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ops.checks import assert_within
-from ops.filters import KINDS, SHAPES, TESTS, Filter, Index
+from ops.filters import KINDS, ROUNDING, SHAPES, TESTS, Filter, Index
 from ops.inputs import every_metric, shifted, strided
 from ops.scans import cuda_scan
 
@@ -212,7 +212,8 @@ def test_the_batch_changes_nothing(kind, lists, device):
         together = index.op("search")(**index.arguments(where, device, k=10))
         for chosen in (slice(0, 1), slice(41, 42), slice(70, 75)):
             alone = index.op("search")(**index.arguments(where, device, chosen, k=10))
-            assert_within(alone, [x[chosen] for x in together])
+            slack = ROUNDING * index.rounds_by_path(device)
+            assert_within(alone, [x[chosen] for x in together], slack)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])

@@ -16,7 +16,9 @@ def _table(size: int, places: Tensor) -> Tensor:
 def allowed_rows(allow: Tensor, held: Tensor, id_bound: int, id_map: Tensor | None) -> Tensor:
     """``held`` are the rows' ids. ``id_bound`` exceeds them all if they are dense, or is 0."""
     if allow.dtype == torch.bool:
-        return torch.nn.functional.pad(allow, (0, 1)).take(held.clamp_max(allow.size(0)))
+        # In a trace the size is a tensor on the CPU, which clamp would refuse.
+        places = held.masked_fill(held >= allow.size(0), -1)
+        return torch.nn.functional.pad(allow, (0, 1)).take(places)
     # Below, whatever is not held lands on a table's last entry.
     if id_map is not None and (id_bound == 0 or 16 * allow.numel() < held.numel()):
         return _table(held.numel() + 1, torch.ops.torchpq._find_ids(allow, held, id_map)[0])[:-1]
