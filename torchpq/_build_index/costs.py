@@ -42,8 +42,8 @@ PRICES = {
             "float32": Price(0.0004, 0.0000074),
             "product": Price(0.0004, 0.000015),
         },
-        centroid=Price(0.003, 0.000018),
-        probe=Price(0.25, 0.0),
+        centroid=Price(0.008, 0.00006),
+        probe=Price(0.15, 0.0),
         refined=Price(0.5, 0.001),
     ),
     "cpu": Prices(  # one core of an AMD EPYC with AVX2
