@@ -139,6 +139,12 @@ def test_the_rule_of_widening(sort, nprobe, k, metric, device):
         index.check_search(where, device, k)
 
 
+@pytest.mark.parametrize("passing", [0.6, 0.2])
+def test_widening_counts_long_lists_to_their_end(passing, device):
+    index = Index("points", 10, 12, rows=50_000, nprobe=1)
+    index.check_search(Filter([index.share(passing)]), device, k=30)
+
+
 @pytest.mark.parametrize("kind", KINDS[:3])
 def test_rows_in_the_farthest_list_fill_all_slots(kind, device):
     index = Index(kind, 24, 1)
