@@ -18,7 +18,7 @@ class OwnTests {
       if (is_for_all(condition, args)) continue;
       conditions_.emplace_back(context, condition, rows, queries, RowTest::kForManyRows);
     }
-    std::ranges::stable_sort(conditions_, {}, &RowTest::cycles_per_row);
+    std::ranges::sort(conditions_, {}, &RowTest::cycles_per_row);
     if (filter.exclusion.width == 0) return;
     exclusion_.emplace(context, filter.exclusion, rows, queries, RowTest::kForFewRows);
   }

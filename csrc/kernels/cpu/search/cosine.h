@@ -27,7 +27,8 @@ class LowerBound {
  public:
   // The caller allows for the float32 rounding of the first term.
   LowerBound(double factor, double offset) {
-    if (!(factor > 0x1p-100 && factor < 0x1p60 && std::abs(offset) < 0x1p100)) return;
+    const bool is_tame = factor > 0x1p-100 && factor < 0x1p60 && std::abs(offset) < 0x1p100;
+    if (!is_tame) return;
     factor_ = static_cast<float>(factor);
     offset_ = static_cast<float>(offset - std::abs(offset) * 0x1p-21 - 0x1p-120);
   }

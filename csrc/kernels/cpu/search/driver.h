@@ -114,7 +114,7 @@ void write_results(Leaders& leaders, int64_t query, TopK top, Metric metric, int
 // Some method must serve the call, and the first that does scores listed rows. A key's cost is the
 // ordered bits of the l2 score or of the negated inner product or cosine, or the Hamming distance
 // itself.
-void drive(const CpuContext& context, const Search& args, RowMemory memory,
+void drive(const CpuContext& context, const Search& given, RowMemory memory,
            std::span<Method* const> methods);
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -36,11 +36,13 @@ void sieve(const Estimates& estimates, int64_t rows, const Leaders& leaders, con
   std::array<uint32_t, kTileRows + kLanes> places;
   // Where rows may yet fail a test, it takes more than k to bring the limit down.
   int64_t wanted = leaders.only_count() ? kTileRows : leaders.k();
-  for (float low = -kInfinity; low < high; high = limit()) {
+  float low = -kInfinity;
+  while (low < high) {
     const float cut = wanted >= kTileRows ? high : first_cut(estimates, rows, wanted, high);
     settle(std::span(places.data(), collect(estimates, rows, low, cut, places.data())));
     if (cut == high) return;
     low = std::max(low, cut);
+    high = limit();
     wanted = leaders.is_picky() ? 4 * wanted : kTileRows;
   }
 }

@@ -1,7 +1,5 @@
 #include "kernels/cpu/rows/scalar/integers.h"
 
-#include <optional>
-
 #include "kernels/cpu/rows/scalar/byte_query.h"
 
 namespace torchpq::TORCHPQ_SET {
@@ -202,7 +200,7 @@ class IntegerScanner final : public Scanner {
   }
 
   [[gnu::flatten, gnu::noinline]] void fill(const Scan& scan, Rows rows) {
-    if (!tile_) tile_.emplace(layout_.padded_dim(), tile_rows_);
+    if (!tile_) tile_ = std::make_unique<WordTile>(layout_.padded_dim(), tile_rows_);
     std::array<F32, kTileRows / kLanes> biases;
     const int64_t vectors = for_each_vector_of(scan, rows, [&](int64_t vector, const auto& read) {
       I32* words = &tile_->at(vector, 0);
@@ -284,7 +282,7 @@ class IntegerScanner final : public Scanner {
   Buffer<uint8_t> centroid_bytes_;
   std::unique_ptr<Scorer> scorer_;
   ListQuery exact_;
-  std::optional<WordTile> tile_;
+  std::unique_ptr<WordTile> tile_;
   ChosenRows chosen_;
   std::array<RowTerms, kTileRows / kLanes> terms_;
   std::array<Estimates, kGroupQueries> estimates_;
