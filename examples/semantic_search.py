@@ -37,7 +37,10 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
         f"PQ{m}": (m, PQIndex(dim, m, metric="cosine")),
         f"PQ{m}, rotated": (m, PQIndex(dim, m, metric="cosine", rotate=True)),
         f"IVF{nlist},PQ{m}": (m, IVFPQIndex(dim, nlist, m, metric="cosine")),
-        "the same, refine=4": (m + 2 * dim, IVFPQIndex(dim, nlist, m, metric="cosine", refine=4)),
+        "the same, refine=4": (
+            m + 2 * dim + 4,
+            IVFPQIndex(dim, nlist, m, metric="cosine", refine=4),
+        ),
     }
     print(f"{len(vectors):,} passages, {len(queries):,} held-out queries")
     print(f"{'index':20} {'bytes':>5}  recall@10\n{'exact':20} {4 * dim:5}  1.000")

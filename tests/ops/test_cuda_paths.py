@@ -165,7 +165,9 @@ for metric in ("l2", "ip"):
 for scan, kinds in (("exact", KINDS), ("bounded", KINDS), ("integer", ["scalar8", "scalar4"])):
     for kind, lists in (shape for shape in SHAPES if shape[0] in kinds):
         picks = ["widened", "picked"] if lists else ["masked_by_conditions"]
-        path(scan, filtered.mixed, kind, lists, 20, shows=[*picks, "census", "sets_hashed_by_block"])
+        path(
+            scan, filtered.mixed, kind, lists, 20, shows=[*picks, "census", "sets_hashed_by_block"]
+        )
         path(scan, filtered.shared, kind, lists, True, shows=picks)
         path(scan, filtered.few_and_many_rows, kind, lists)
 for kind, lists in SHAPES:
