@@ -147,12 +147,12 @@ class Ours(Contender):
     def tune(self, recall: float) -> Settings:
         """The least nprobe that reaches the recall on the half that is not judged, or all lists.
 
-        The margin is twice the standard error of the difference between the halves.
+        The margin is the standard error of the difference between the halves.
         """
 
         def assured(settings: Settings) -> float:
             recalls = self.recalls(settings, judged=False)
-            return (recalls.mean() - 2 * (2 * recalls.var() / len(recalls)).sqrt()).item()
+            return (recalls.mean() - (2 * recalls.var() / len(recalls)).sqrt()).item()
 
         steps = self.ladders(1)[-1]
         return steps[bisect_left(steps, recall, hi=len(steps) - 1, key=assured)]

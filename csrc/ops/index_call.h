@@ -72,11 +72,11 @@ class IndexCall {
   ScoresRowsAndIds among(const Rows& rows, int64_t stored, int64_t k) {
     // First, so that a GPU works while the results are allocated.
     SearchCall<Backend> search = open<Rows>(stored, k, index_.widens && !index_.refines_all);
+    if (index_.refine > 0 && !index_.refines_all) return refined(search, rows, stored);
     const Tensor ids = search.report_ids();
-    return std::tuple_cat(index_.refines_all  ? search.top_k(turn_to_vectors(search, stored))
-                          : index_.refine > 0 ? refined(search, rows, stored)
-                                              : search.top_k(rows),
-                          std::tuple(ids));
+    return std::tuple_cat(
+        index_.refines_all ? search.top_k(turn_to_vectors(search, stored)) : search.top_k(rows),
+        std::tuple(ids));
   }
 
   template <class Rows>
@@ -142,25 +142,33 @@ class IndexCall {
 
   // In batches of queries whose candidates fit a part of the scratch memory.
   template <class Rows>
-  ScoresAndRows refined(SearchCall<Backend>& search, const Rows& rows, int64_t stored) {
+  ScoresRowsAndIds refined(SearchCall<Backend>& search, const Rows& rows, int64_t stored) {
     Refinement second{.vectors = vectors(stored),
                       .queries = call_.float32("queries", prepared_),
                       .metric = metric_,
                       .rows = stored};
-    ScoresAndRows found = search.report_scores_and_rows(ScalarType::Float);
+    const auto report = [&] {
+      return std::tuple_cat(search.report_scores_and_rows(ScalarType::Float),
+                            std::tuple(search.report_ids()));
+    };
     Search first = search.args;
     const int64_t count = first.count, k = first.top.k;
-    if (count == 0 || k == 0) return found;
+    if (count == 0 || k == 0) return report();
 
     const int64_t most = std::max<int64_t>(first.lists.rows, 1);
     second.each = index_.refine > most / k ? most : k * index_.refine;
     const int64_t batch =
         std::clamp<int64_t>(kScratchLimit / 8 / kSlotBytes / second.each, 1, count);
-    second.top = std::exchange(first.top, search.scratch_top(second.each, batch));
-    first.top.mask = std::exchange(second.top.mask, nullptr);
+    first.top = search.scratch_top(second.each, batch);
+    first.top.mask = std::exchange(search.args.top.mask, nullptr);
+    first.count = second.count = batch;
     second.candidates = first.top.indices;
-    for (int64_t done = 0; done < count; done += batch) {
-      if (done > 0) skip(first, second, batch, search.query_bytes());
+    run<Backend>(call_, torchpq::search, first, rows);
+    ScoresRowsAndIds found = report();  // while a GPU scans
+    second.top = search.args.top;
+    run<Backend>(call_, torchpq::refine, second);
+    for (int64_t done = batch; done < count; done += batch) {
+      skip(first, second, batch, search.query_bytes());
       first.count = second.count = std::min(batch, count - done);
       run<Backend>(call_, torchpq::search, first, rows);
       run<Backend>(call_, torchpq::refine, second);

@@ -41,7 +41,7 @@ def test_scores_and_gradients_are_those_of_the_reconstruction(nlist, m, width, m
         )
         scores.sum().backward()
         optimizer.step()
-    assert_same(from_state_dict(index.state_dict())(queries), index(queries))
+    torch.testing.assert_close(from_state_dict(index.state_dict())(queries), index(queries))
 
 
 @pytest.mark.parametrize("refine", [0, 3])

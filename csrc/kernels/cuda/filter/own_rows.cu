@@ -10,32 +10,40 @@ constexpr int kWarps = 4;
 constexpr int kQueriesTogether = 8 * kWarp;
 
 // Most filters that pass few rows ask for an equal value, such as a tenant. A bitmap of the hashes
-// of a run's values rules most queries out, 32 at a time.
+// of a run's values rules most queries out, 32 at a time, and the hashes point to the rows.
 class Sketch {
  public:
+  const bool applies;
+
   __device__ Sketch(const RowTest& test, const RowRun& run)
-      : test_(test), applies_(test.test == Test::kEqual && !test.is_float) {
-    if (!applies_) return;
+      : applies(test.test == Test::kEqual && !test.is_float), test_(test) {
+    if (!applies) return;
     __syncwarp();
     for (int i = lane_id(); i < kBits / 32; i += kWarp) words()[i] = 0;
     __syncwarp();
-    for (const uint32_t row : run.rows) {
-      const uint32_t bit = bit_of(__ldg(static_cast<const int64_t*>(test.column) + row));
-      atomicOr(words() + bit / 32, 1u << bit % 32);
+#pragma unroll
+    for (int i = 0; i < RowRun::kPerLane; ++i) {
+      hashes_[i] = hash_of(__ldg(static_cast<const int64_t*>(test.column) + run.rows[i]));
+      atomicOr(words() + hashes_[i] / 32, 1u << hashes_[i] % 32);
     }
     __syncwarp();
   }
 
-  __device__ bool may_pass(int query) const {
-    if (!applies_) return true;
-    const uint32_t bit = bit_of(*test_.values_of<int64_t>(query));
-    return words()[bit / 32] >> bit % 32 & 1;
+  __device__ uint32_t hash_for(int query) const { return hash_of(*test_.values_of<int64_t>(query)); }
+  __device__ static bool has(uint32_t hash) { return words()[hash / 32] >> hash % 32 & 1; }
+
+  // A bit for each of the lane's rows.
+  __device__ uint32_t rows_with(uint32_t hash) const {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < RowRun::kPerLane; ++i) bits |= hashes_[i] == hash ? 1u << i : 0;
+    return bits;
   }
 
  private:
   static constexpr int kHashBits = 14, kBits = 1 << kHashBits;
 
-  __device__ static uint32_t bit_of(int64_t value) {
+  __device__ static uint32_t hash_of(int64_t value) {
     return static_cast<uint32_t>(value * 0x9e3779b97f4a7c15ull >> (64 - kHashBits));
   }
   __device__ static uint32_t* words() {
@@ -44,77 +52,100 @@ class Sketch {
   }
 
   const RowTest& test_;
-  bool applies_;
+  uint32_t hashes_[RowRun::kPerLane];
 };
 
-// A warp's passing rows of one list, on their way to their queries' candidates. Many share the wait
-// for their places.
-class Gatherer {
+// Pairs of a query and a row of one list that may pass. A lane tests, counts and gathers each, so
+// that many share the wait for memory.
+class Suspects {
  public:
   static constexpr unsigned kMostOfRun = kWarp;  // rows that lie denser are quicker to scan
 
-  __device__ Gatherer(const Candidates& gathered, int list) : gathered_(gathered), list_(list) {}
+  __device__ Suspects(const Problem& problem, const Census& census, int list)
+      : problem_(problem), census_(census), list_(list) {}
 
+  // By the whole warp, like the next.
   __device__ void add(const RowRun& run, uint32_t chosen, unsigned query) {
-    for (unsigned lanes; (lanes = __ballot_sync(kAllLanes, chosen != 0)) != 0;
-         chosen &= chosen - 1) {
+    for (unsigned lanes; (lanes = __ballot_sync(kAllLanes, chosen != 0)) != 0; chosen &= chosen - 1) {
       uint32_t row = 0;
-      for (int i = 0; i < RowRun::kPerLane; ++i)
-        row = (chosen & -chosen) == 1u << i ? run.rows[i] : row;
+      for (int i = 0; i < RowRun::kPerLane; ++i) row = (chosen & -chosen) == 1u << i ? run.rows[i] : row;
       if (chosen != 0) queue()[count_ + __popc(lanes & ((1u << lane_id()) - 1))] = {query, row};
       count_ += __popc(lanes);
-      if (count_ > kRoom - kWarp) flush();
     }
   }
 
-  __device__ void flush() {
+  // Leaves room for a run's.
+  __device__ void settle(bool is_last) {
+    if (!is_last && count_ <= kRoom - kMostOfRun) return;
+    const Conditions& all = problem_.conditions;
+    const Candidates& gathered = problem_.gathered;
     __syncwarp();
+#pragma unroll 1
     for (int i = lane_id(); i < count_; i += kWarp) {
       const auto [query, row] = queue()[i];
-      const unsigned place = atomicAdd(gathered_.count(query), 1);
-      if (place < gathered_.capacity) gathered_.of(query)[place] = {static_cast<int>(row), list_};
+      int passed = 0;
+#pragma unroll 1
+      while (passed < all.count && all.tests[passed].passing(query, {row}) % 2 == 1) ++passed;
+      if (passed >= census_.counted) count(query, 1);
+      if (passed < all.count || gathered.counts == nullptr) continue;
+      const unsigned place = atomicAdd(gathered.count(query), 1);
+      if (place < gathered.capacity) gathered.of(query)[place] = {static_cast<int>(row), list_};
     }
     count_ = 0;
     __syncwarp();
   }
 
+  __device__ void count(int query, unsigned rows) const {
+    if (census_.passing != nullptr) atomicAdd(census_.passing + query * problem_.lists.count + list_, rows);
+  }
+
  private:
-  static constexpr int kRoom = 2 * kWarp;
+  static constexpr unsigned kRoom = 3 * kWarp;
 
   __device__ static uint2* queue() {
     __shared__ uint2 of_warp[kWarps][kRoom];
     return of_warp[warp_id()];
   }
 
-  const Candidates& gathered_;
+  const Problem& problem_;
+  const Census& census_;
   int list_;
-  int count_ = 0;
+  unsigned count_ = 0;
 };
 
 // Goes through the queries of the lanes that are `wanted`.
-__device__ void count_run(const Problem& problem, const Census& census, const RowRun& run, int list,
-                          int lane_query, bool wanted, Gatherer& gatherer) {
-  const Conditions& all = problem.conditions;
-  const unsigned gathering = __ballot_sync(kAllLanes, wanted && problem.has_gathered(lane_query));
-  const unsigned counting = census.passing ? __ballot_sync(kAllLanes, wanted) : gathering;
+__device__ void count_run(const Problem& problem, const Census& census, const RowRun& run,
+                          const Sketch& sketch, int lane_query, bool wanted, Suspects& suspects) {
+  const uint32_t hash = wanted && sketch.applies ? sketch.hash_for(lane_query) : 0;
+  const bool gathers = wanted && problem.has_gathered(lane_query);
+  wanted = (census.passing != nullptr ? wanted : gathers) && (!sketch.applies || Sketch::has(hash));
+  const unsigned gathering = __ballot_sync(kAllLanes, gathers);
   unsigned own_total = 0;
 #pragma unroll 1
-  for (unsigned lanes = counting; lanes != 0; lanes &= lanes - 1) {
+  for (unsigned lanes = __ballot_sync(kAllLanes, wanted); lanes != 0; lanes &= lanes - 1) {
     const int lane = __ffs(lanes) - 1, query = lane_query - lane_id() + lane;
-    const uint32_t counted = all.first(census.counted).passing(query, run.rows, run.alive);
-    const unsigned total = RowRun::count(counted);
-    if (lane == lane_id()) own_total = total;
-    if (total > 0 && total <= Gatherer::kMostOfRun && (gathering >> lane & 1))
-      gatherer.add(run, all.after(census.counted).passing(query, run.rows, counted), query);
+    uint32_t chosen = run.alive;
+    if (sketch.applies) chosen &= sketch.rows_with(__shfl_sync(kAllLanes, hash, lane));
+    const unsigned most = gathering >> lane & 1 ? Suspects::kMostOfRun : 0;
+    unsigned total = RowRun::count(chosen);
+    if (total > most / 4) {
+      chosen = problem.conditions.first(census.counted).passing(query, run.rows, chosen);
+      total = RowRun::count(chosen);
+    }
+    if (total <= most) {
+      suspects.add(run, chosen, query);
+      suspects.settle(false);
+    } else if (lane == lane_id()) {
+      own_total = total;
+    }
   }
-  if (own_total > Gatherer::kMostOfRun && (gathering >> lane_id() & 1))
-    atomicMax(problem.gathered.count(lane_query), Candidates::kOverflowed);
-  if (own_total > 0 && census.passing != nullptr)
-    atomicAdd(census.passing + lane_query * problem.lists.count + list, own_total);
+  if (own_total == 0) return;
+  suspects.count(lane_query, own_total);
+  if (gathers) atomicMax(problem.gathered.count(lane_query), Candidates::kOverflowed);
 }
 
 // `parts` blocks share a list. Its units of work are runs by groups of queries.
-__global__ void __launch_bounds__(kWarps* kWarp, 8)
+__global__ void __launch_bounds__(kWarps* kWarp, 7)
     census_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Census census,
                   int round, int parts) {
   const int list = blockIdx.x / parts, queries = static_cast<int>(problem.queries);
@@ -135,15 +166,11 @@ __global__ void __launch_bounds__(kWarps* kWarp, 8)
     const RowRun run(problem.lists, problem.mask, rows.begin + unit / groups * RowRun::kLength,
                      rows.end);
     const Sketch sketch(problem.conditions.tests[0], run);
-    Gatherer gatherer(problem.gathered, list);
-#pragma unroll
-    for (int i = 0; i < kQueriesTogether / kWarp; ++i) {
-      if (wanted >> i & 1 && !sketch.may_pass(lane_query + i * kWarp)) wanted ^= 1 << i;
-    }
+    Suspects suspects(problem, census, list);
 #pragma unroll 1
     for (int query = lane_query; __any_sync(kAllLanes, wanted != 0); query += kWarp, wanted /= 2)
-      count_run(problem, census, run, list, query, wanted % 2 == 1, gatherer);
-    gatherer.flush();
+      count_run(problem, census, run, sketch, query, wanted % 2 == 1, suspects);
+    suspects.settle(true);
   }
 }
 

@@ -9,7 +9,7 @@ namespace torchpq::cuda {
 // Cycles of a multiprocessor for a query and a row, for each dimension.
 constexpr double kTiledCycles = 1 / 64.0;
 
-bool suits_tiles(const FloatQueries& queries, Floats points, int64_t count);
+bool suits_tiles(const FloatQueries& queries, Floats points, int64_t count, int64_t rows);
 
 // `grades` is (count, rows).
 void grade_in_tiles(CudaContext& context, const FloatQueries& queries, int count, Floats points,

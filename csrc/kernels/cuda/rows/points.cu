@@ -111,7 +111,7 @@ struct PointKind {
              .vector_per_pair = queries.vector_per_pair(job.problem.lists)};
     if (origin) costs = for_cosine(costs);
     stores = StoredGrades::suits(job.problem, costs);
-    is_tiled = suits_tiles(queries, points, job.problem.queries);
+    is_tiled = suits_tiles(queries, points, job.problem.queries, args.lists.rows);
     const double cached_row = is_tiled ? round_up(queries.dim, 128) * kTiledCycles
                                        : (origin ? 2 : 1) * (1 + rows.dim / 24.0);
     rival_cycles = stores ? StoredGrades::cycles(job.device, job.problem, costs, cached_row)

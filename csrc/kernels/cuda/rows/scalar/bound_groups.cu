@@ -159,14 +159,17 @@ __global__ void __launch_bounds__(kMostIntegerThreads, 1)
     if (is_scout && lane_id() == 0) taken = atomicAdd(batch.items_taken, 1);
     int begin = item.begin;
     do {
-      const CodeTile tile(batch, item, begin);
+      CodeTile tile(batch, item, begin);
       PairStream stream(batch, item);
       if (begin == item.begin) tile.start_loading_offset(item.list);
+      tile.send_for_rows(codes, stored);
+      if (!(batch.plan.knob & 2)) stream.start();
+      if (batch.plan.knob & 2) tile.copy_async(codes); else
       with_alignment(codes.alignment(), [&](auto alignment) {
         with_bits(stored.format.bits,
                   [&](auto bits) { tile.start_loading<alignment, bits>(codes); });
       });
-      stream.start();
+      if (batch.plan.knob & 2) stream.start();
       tile.finish_loading(stored);
       if (begin == item.begin && is_scout)
         find(items[turn ^ 1], gridDim.x + __shfl_sync(kAllLanes, taken, 0));

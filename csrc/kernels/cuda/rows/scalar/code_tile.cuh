@@ -56,33 +56,58 @@ class CodeTile {
     return of_block;
   }
 
-  // By the whole block, like the next two. Eight lanes share a row.
+  // These four are called in turn by the whole block. Each lane looks up one of its warp's rows, so
+  // that they share the wait, and sends for it and for its column's scale.
+  __device__ void send_for_rows(const ByteRows& codes, const ScalarCodes& stored) {
+    const int own = 4 * warp_id() + lane_id() / 4 * (blockDim.x / 8) + lane_id() % 4;
+    looked_up_ = stored_row(min(own, rows_ - 1));
+    if (codes.alignment() == 16 && own < rows_ && (batch_.plan.knob & 1)) send_for(codes.row(looked_up_), 16 * codes.chunks());
+    if (codes.alignment() == 16 && own < rows_ && (batch_.plan.knob & 4)) prefetch_row(codes.row(looked_up_), 16 * codes.chunks());
+    const int row = row_of_column(threadIdx.x);
+    scale_ = threadIdx.x < columns() && row < rows_ ? stored.scales[stored_row(row)] : 0;
+  }
+
+  // Eight lanes share a row. The codes pass through registers: an asynchronous copy asks the L2
+  // cache anew for each chunk that lands apart from its neighbour.
   template <int kAlignment, int kBits>
   __device__ void start_loading(const ByteRows& codes) const {
-    const int chunks = batch_.plan.steps * kBits / 2;
-    // Each lane looks up one of its warp's rows, so that they share the wait.
-    const int apart = blockDim.x / 8, first = 4 * warp_id();
-    const uint32_t looked_up =
-        stored_row(min(first + lane_id() / 4 * apart + lane_id() % 4, rows_ - 1));
-#pragma unroll(kAlignment == 16 ? 2 : 1)
-    for (int turn = 0; first + turn * apart < rows_; ++turn) {
-      const int row = first + turn * apart + lane_id() / 8;
-      const uint32_t stored = __shfl_sync(kAllLanes, looked_up, 4 * turn + lane_id() / 8);
-      uint4* column = memory() + column_of(row);
-#pragma unroll 2
-      for (int chunk = threadIdx.x % 8; row < rows_ && chunk < chunks; chunk += 8) {
-        if (kBits == 8 && kAlignment == 16 && chunk < codes.chunks()) {
-          __pipeline_memcpy_async(column + chunk * stride(), codes.row(stored) + 16 * chunk, 16);
-          continue;
+    constexpr int kTurns = 8, kTogether = kAlignment == 16 ? kTurns : 1;
+    const int chunks = batch_.plan.steps * kBits / 2, apart = blockDim.x / 8, first = 4 * warp_id();
+#pragma unroll 1
+    for (int chunk = lane_id() % 8; chunk - lane_id() % 8 < chunks; chunk += 8) {
+#pragma unroll 1
+      for (int turn = 0; first + turn * apart < rows_; turn += kTogether) {
+        const auto row_of = [&](int i) { return first + (turn + i) * apart + lane_id() / 8; };
+        uint4 words[kTogether];
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          const uint32_t stored = __shfl_sync(kAllLanes, looked_up_, 4 * (turn + i) + lane_id() / 8);
+          words[i] = row_of(i) < rows_ ? codes.chunk<kAlignment>(stored, chunk) : uint4{};
         }
-        const uint4 words = codes.chunk<kAlignment>(stored, chunk);
-        if (kBits == 8) {
-          column[chunk * stride()] = words;
-        } else {
-          column[2 * chunk * stride()] = widened(words.x, words.y);
-          column[(2 * chunk + 1) * stride()] = widened(words.z, words.w);
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          if (row_of(i) >= rows_ || chunk >= chunks) continue;
+          uint4* column = memory() + column_of(row_of(i));
+          if (kBits == 8) {
+            column[chunk * stride()] = words[i];
+          } else {
+            column[2 * chunk * stride()] = widened(words[i].x, words[i].y);
+            column[(2 * chunk + 1) * stride()] = widened(words[i].z, words[i].w);
+          }
         }
       }
+    }
+    __pipeline_commit();
+  }
+
+  // TEMPORARY
+  __device__ void copy_async(const ByteRows& codes) const {
+    const int chunks = batch_.plan.steps * 4, apart = blockDim.x / 8, first = 4 * warp_id();
+    for (int turn = 0; first + turn * apart < rows_; ++turn) {
+      const int row = first + turn * apart + lane_id() / 8;
+      const uint32_t stored = __shfl_sync(kAllLanes, looked_up_, 4 * turn + lane_id() / 8);
+      for (int chunk = threadIdx.x % 8; row < rows_ && chunk < chunks; chunk += 8)
+        __pipeline_memcpy_async(memory() + column_of(row) + chunk * stride(), codes.row(stored) + 16 * chunk, 16);
     }
     __pipeline_commit();
   }
@@ -99,7 +124,7 @@ class CodeTile {
     const bool exists = column < columns() && row < rows_;
     const bool real = exists && batch_.problem.allows(first_row_ + row);
     const bool has_nibbles = stored.format.bits == 4;
-    const float scale = exists ? stored.scales[stored_row(row)] / (has_nibbles ? 16 : 1) : 0;
+    const float scale = has_nibbles ? scale_ / 16 : scale_;
     __pipeline_wait_prior(0);
     __syncthreads();
     if (column < columns()) {
@@ -112,6 +137,15 @@ class CodeTile {
   }
 
  private:
+  // As far as the L2 cache. Both are multiples of 16.
+  __device__ static void send_for(const void* row, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(bytes));
+#else
+    prefetch_row(row, bytes);
+#endif
+  }
+
   __device__ uint32_t stored_row(int row) const {
     return batch_.problem.lists.row_at(first_row_ + row);
   }
@@ -183,6 +217,8 @@ class CodeTile {
   const IntegerBatch& batch_;
   int first_row_;
   int rows_;
+  uint32_t looked_up_;
+  float scale_;
 };
 
 }  // namespace torchpq::cuda

@@ -15,7 +15,6 @@ bool fit_tiles(const Device& device, const Workload& work, IntegerPlan& plan) {
   };
   const int wanted = work.list_pairs > 2 * kOperandVectors ? 1 : 2;
   plan.tile_rows = fitting(2 * kStripRows) >= wanted ? 2 * kStripRows : kStripRows;
-  plan.tile_rows = tune("TILE", plan.tile_rows);
   const int blocks = static_cast<int>(
       std::min<int64_t>(fitting(plan.tile_rows), kMostIntegerThreads / kWarpgroup));
   if (blocks == 0) return false;
@@ -27,7 +26,7 @@ bool fit_tiles(const Device& device, const Workload& work, IntegerPlan& plan) {
 // Enough items for the blocks to finish together, each with enough pairs to repay its rows.
 Pass cut_into_items(const Workload& work, const IntegerPlan& plan) {
   const double tiles = work.lists * std::ceil(work.list_rows / plan.tile_rows) / plan.grid.blocks;
-  const int item_tiles = tune("ITEM", static_cast<int>(std::clamp(tiles / 16, 1.0, 4.0)));
+  const int item_tiles = static_cast<int>(std::clamp(tiles / 16, 1.0, 4.0));
   const int granule = plan.grid.threads / kWarpgroup * kOperandVectors;
   const double pairs = std::clamp<double>(work.list_pairs * tiles / 2, granule, 1024);
   return {0, item_tiles * plan.tile_rows, round_up(static_cast<int>(pairs), granule), kStripRows,
@@ -64,6 +63,7 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
   IntegerPlan plan{.steps = static_cast<int>(ceil_div<int64_t>(format.m, kStepBytes)),
                    .first_groups = k + k / 8 + 5,
                    .later_groups = 2 * k + 256};
+  plan.knob = tune("KNOB", 1);
   const bool has_conditions = problem.conditions.count > 0;
   plan.step_groups = plan.first_groups + (has_conditions ? 48 : 0);
   plan.steps_on = has_conditions ? 16 : 0;
@@ -76,18 +76,18 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
 
   // Only the device knows how long the probed lists are. A query that finds the pool used up is
   // left to the exact scan, so there is room for several times the mean.
-  constexpr int64_t kPoolBounds = kScratchLimit / 2 / sizeof(Grade);
+  const int64_t pool = kScratchLimit / 4 * (lists.is_widened() || has_conditions ? 2 : 3) / sizeof(Grade);
   const double padding = lists.nprobe * (kStripRows / kGroupRows);
   const double usual = lists.usual_probes() * (lists.mean_rows() + kStripRows) / kGroupRows,
                most = lists.rows / kGroupRows + padding;
-  const double mean = !lists.is_widened() ? usual : padding + usual * (has_conditions ? 8 : 1);
+  const double mean = !lists.is_widened() ? usual : padding + usual * (has_conditions ? 4 : 1);
   const double query_bytes =
       plan.steps * kStepBytes + (lists.nprobe + 1) * (sizeof(IntegerPair) + 8);
   const auto most_queries = static_cast<int64_t>(
-      std::min(kPoolBounds / std::min(2 * mean, most), kScratchLimit / 16 / query_bytes));
+      std::min(pool / std::min(2 * mean, most), kScratchLimit / 16 / query_bytes));
   if (most_queries == 0) return std::nullopt;
   plan.batch = ceil_div(problem.queries, ceil_div(problem.queries, most_queries));
-  const double roomy = std::clamp<double>(4 * mean * plan.batch, kPoolBounds / 16, kPoolBounds);
+  const double roomy = std::clamp<double>(4 * mean * plan.batch, pool / 16, pool);
   plan.bounds = static_cast<int64_t>(std::min(most * plan.batch, roomy));
   plan.pass = cut_into_items(Workload(lists, plan.batch), plan);
   const int64_t items = (lists.rows / plan.pass.item_rows + lists.count) *

@@ -17,6 +17,7 @@ constexpr int kMostIntegerThreads = 4 * kWarpgroup;
 constexpr float kLongestBounded = 0x1p56f;
 
 struct IntegerPlan {
+  int knob;  // TEMPORARY
   double cycles;
   int steps;
   int tile_rows;

@@ -73,8 +73,12 @@ class Settling {
   // Both note unscored groups whose bounds are within the threshold, and count them.
   __device__ int choose_best(int most, Key& unscored, Grade threshold) const {
     Selection selection(dynamic_shared<char>(), most, unscored, threshold);
-    selection.offer<Selection::kPerThread>(
-        count_, nullptr, [&](int i, int) { return bounds_[i]; }, [](int i) { return i; });
+    const auto bound_at = [&](int i, int) {
+      const int ahead = i + 2 * Selection::kPerThread * blockDim.x;
+      if (ahead < count_ && lane_id() % 8 == 0 && !(batch_.plan.knob & 8)) prefetch_to_l2(bounds_ + ahead);
+      return bounds_[i];
+    };
+    selection.offer<Selection::kPerThread>(count_, nullptr, bound_at, [](int i) { return i; });
     const SortedKeys best = selection.finish();
     for (int i = threadIdx.x; i < best.count; i += blockDim.x)
       groups()[i].first = row_of(best.keys[i]);
