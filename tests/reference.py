@@ -132,9 +132,8 @@ def scores(queries, points, metric="l2"):
 def ivf_scores(queries, probes, centroids, residuals, list_starts, list_ends, metric="l2"):
     """[Q, N], NaN for the rows that a query does not probe."""
     result = queries.new_full((len(queries), len(residuals)), math.nan, dtype=torch.float64)
-    for number, (start, end) in enumerate(
-        zip(list_starts.tolist(), list_ends.tolist(), strict=True)
-    ):
+    for number in probes[probes >= 0].unique().tolist():
+        start, end = int(list_starts[number]), int(list_ends[number])
         probing = (probes == number).any(1).nonzero()[:, 0]
         own, centroid, rows = queries[probing].float(), centroids[number], residuals[start:end]
         if metric != "l2":

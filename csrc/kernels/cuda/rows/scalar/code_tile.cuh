@@ -56,13 +56,12 @@ class CodeTile {
     return of_block;
   }
 
-  // These four are called in turn by the whole block. Each lane looks up one of its warp's rows, so
+  // The loading steps, by the whole block. Each lane looks up one of its warp's rows, so
   // that they share the wait, and sends for it and for its column's scale.
   __device__ void send_for_rows(const ByteRows& codes, const ScalarCodes& stored) {
     const int own = 4 * warp_id() + lane_id() / 4 * (blockDim.x / 8) + lane_id() % 4;
     looked_up_ = stored_row(min(own, rows_ - 1));
-    if (codes.alignment() == 16 && own < rows_ && (batch_.plan.knob & 1)) send_for(codes.row(looked_up_), 16 * codes.chunks());
-    if (codes.alignment() == 16 && own < rows_ && (batch_.plan.knob & 4)) prefetch_row(codes.row(looked_up_), 16 * codes.chunks());
+    if (own < rows_) prefetch_row(codes.row(looked_up_), 16 * codes.chunks());
     const int row = row_of_column(threadIdx.x);
     scale_ = threadIdx.x < columns() && row < rows_ ? stored.scales[stored_row(row)] : 0;
   }
@@ -100,18 +99,6 @@ class CodeTile {
     __pipeline_commit();
   }
 
-  // TEMPORARY
-  __device__ void copy_async(const ByteRows& codes) const {
-    const int chunks = batch_.plan.steps * 4, apart = blockDim.x / 8, first = 4 * warp_id();
-    for (int turn = 0; first + turn * apart < rows_; ++turn) {
-      const int row = first + turn * apart + lane_id() / 8;
-      const uint32_t stored = __shfl_sync(kAllLanes, looked_up_, 4 * turn + lane_id() / 8);
-      for (int chunk = threadIdx.x % 8; row < rows_ && chunk < chunks; chunk += 8)
-        __pipeline_memcpy_async(memory() + column_of(row) + chunk * stride(), codes.row(stored) + 16 * chunk, 16);
-    }
-    __pipeline_commit();
-  }
-
   __device__ void start_loading_offset(int list) const {
     const int count = Offset::chunks(batch_.plan.steps);
     for (int i = threadIdx.x; i < count; i += blockDim.x)
@@ -137,15 +124,6 @@ class CodeTile {
   }
 
  private:
-  // As far as the L2 cache. Both are multiples of 16.
-  __device__ static void send_for(const void* row, uint32_t bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(bytes));
-#else
-    prefetch_row(row, bytes);
-#endif
-  }
-
   __device__ uint32_t stored_row(int row) const {
     return batch_.problem.lists.row_at(first_row_ + row);
   }

@@ -63,7 +63,6 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
   IntegerPlan plan{.steps = static_cast<int>(ceil_div<int64_t>(format.m, kStepBytes)),
                    .first_groups = k + k / 8 + 5,
                    .later_groups = 2 * k + 256};
-  plan.knob = tune("KNOB", 1);
   const bool has_conditions = problem.conditions.count > 0;
   plan.step_groups = plan.first_groups + (has_conditions ? 48 : 0);
   plan.steps_on = has_conditions ? 16 : 0;
@@ -93,6 +92,8 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
   const int64_t items = (lists.rows / plan.pass.item_rows + lists.count) *
                         ceil_div<int64_t>(plan.batch, plan.pass.item_pairs);
   plan.items = lists.flat() ? 0 : std::min<int64_t>(items, kScratchLimit / 64 / sizeof(Item));
+  plan.stagger = tune("STAGGER", 0);
+  plan.ahead = static_cast<int>(plan.grid.blocks * tune("AHEAD", 4) / 4);
   plan.cycles = is_forced ? 0 : cycles_of(job, work, plan, format, costs, usual);
   return plan.cycles < rival_cycles ? std::optional(plan) : std::nullopt;
 }

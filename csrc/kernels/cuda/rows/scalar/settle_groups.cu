@@ -75,7 +75,7 @@ class Settling {
     Selection selection(dynamic_shared<char>(), most, unscored, threshold);
     const auto bound_at = [&](int i, int) {
       const int ahead = i + 2 * Selection::kPerThread * blockDim.x;
-      if (ahead < count_ && lane_id() % 8 == 0 && !(batch_.plan.knob & 8)) prefetch_to_l2(bounds_ + ahead);
+      if (ahead < count_ && lane_id() % 8 == 0) prefetch_to_l2(bounds_ + ahead);
       return bounds_[i];
     };
     selection.offer<Selection::kPerThread>(count_, nullptr, bound_at, [](int i) { return i; });
