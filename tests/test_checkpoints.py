@@ -65,6 +65,7 @@ class Model(nn.Module):
         if is_filled:
             self.table = PQEmbedding.from_embedding(nn.Embedding(40, DIM, 1), 4, 3)
             self.head = ShortlistLinear.from_linear(nn.Linear(DIM, 40), k=5)
+            self.head.include = torch.tensor([3, 30])
             self.quantizer.fit(vectors(100, 0))
             for index in (self.memory, self.binary):
                 index.fit(vectors(400, 0)).add(vectors(300, 1))

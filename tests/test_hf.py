@@ -80,6 +80,7 @@ def test_a_shortlist_stays_tied_to_the_embedding(tmp_path):
     config = transformers.GPT2Config(vocab_size=WORDS, n_embd=WIDTH, n_layer=1, n_head=2)
     model = transformers.GPT2LMHeadModel(config).eval()
     model.lm_head = ShortlistLinear.from_linear(model.lm_head, hash_bits=64, k=9)
+    model.lm_head.include = torch.tensor([1, 2])
     loaded = reloaded(model, tmp_path)
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
     assert_equal_models(loaded, model)

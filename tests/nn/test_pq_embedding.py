@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,7 @@ from torch import nn
 import reference
 from nn.helpers import assert_same
 from torchpq.nn import PQEmbedding
+from torchpq.nn._layers import coded_product
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -64,3 +67,85 @@ def test_narrow_numpy_sizes_do_not_overflow():
 def test_fx_traces_it_as_it_does_an_embedding():
     layer, ids = PQEmbedding.from_embedding(nn.Embedding(10, 4, 0), 2, 2), torch.arange(10)
     assert_same(torch.fx.symbolic_trace(layer)(ids), layer(ids))
+
+
+def padded_layer(device):
+    return PQEmbedding.from_embedding(nn.Embedding(50, 6, 3, device=device), 3, 3)
+
+
+def nearest(layer, x):
+    codebook = layer.codebook.detach()
+    return reference.pq_decode(reference.pq_encode(x, codebook), codebook)
+
+
+def test_update_changes_the_named_rows_alone(device):
+    layer, x = padded_layer(device), torch.randn(3, 6, device=device)
+    expected = layer.weight.detach()
+    expected[[9, 0]], expected[3] = nearest(layer, x[:2]), x[2]
+    layer.update([9, 0, 3], x.cpu().numpy())
+    layer.update([], x[:0])
+    assert_same(layer.weight, expected)
+
+
+def test_appended_rows_are_looked_up_and_saved(device):
+    layer, x = padded_layer(device), torch.randn(2, 2, 6, device=device)
+    smaller = copy.deepcopy(layer)
+    ids = layer.append(x)
+    assert (ids.tolist(), layer.num_embeddings) == ([[50, 51], [52, 53]], 54)
+    assert_same((layer(ids), layer.weight[:50]), (nearest(layer, x), smaller.weight))
+    smaller.load_state_dict(layer.state_dict())
+    assert_same(smaller.weight, layer.weight)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda it, x: it.update([1, 50], x), IndexError, "ids must be 0 to 49, got 50"),
+        (lambda it, x: it.update([1, -1], x), IndexError, "got -1"),
+        (lambda it, x: it.update([4, 4], x), ValueError, "4 repeats"),
+        (lambda it, x: it.update([4], x), ValueError, r"vectors must have shape \[1, 6\]"),
+        (lambda it, x: it.update([1.0, 2.0], x), TypeError, "ids must hold int64"),
+        (lambda it, x: it.update([3, 4], x / 0), ValueError, "row 0 of vectors is not finite"),
+        (lambda it, x: it.append(x / 0), ValueError, "row 0 of vectors is not finite"),
+        (lambda it, x: it.append(x[:, :5]), ValueError, "vectors must have shape"),
+        (lambda it, x: it.logits(x[:, :5]), ValueError, "h must have shape"),
+    ],
+)
+def test_a_refused_change_leaves_the_table(device, change, error, message):
+    layer = padded_layer(device)
+    before = copy.deepcopy(layer.state_dict())
+    with pytest.raises(error, match=message):
+        change(layer, torch.randn(2, 6, device=device))
+    assert_same(layer.state_dict(), before)
+
+
+def test_logits_and_two_orders_of_gradients_are_those_of_the_table(device, monkeypatch):
+    monkeypatch.setattr(coded_product, "chunk_rows", lambda *_: 16)
+    layer = padded_layer(device).double()
+    h = torch.randn(2, 4, 6, device=device, dtype=torch.float64, requires_grad=True)
+
+    def derivatives(logits):
+        leaves = h, layer.codebook
+        first = torch.autograd.grad(logits.logsumexp(-1).sum(), leaves, create_graph=True)
+        return logits, first, torch.autograd.grad(sum(it.square().sum() for it in first), leaves)
+
+    torch.testing.assert_close(derivatives(layer.logits(h)), derivatives(h @ layer.weight.T))
+    for jacobian in (torch.func.jacrev, torch.func.jacfwd):
+        torch.testing.assert_close(jacobian(layer.logits)(h[0, 0]), layer.weight)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_logits_keep_no_table_and_follow_autocast_and_scripts(device):
+    layer, h = padded_layer(device), torch.randn(2, 6, device=device, requires_grad=True)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        expected = layer.logits(h)
+    assert 0 < sum(it.numel() for it in saved if it.is_floating_point()) < 50 * 6
+    torch.testing.assert_close(torch.jit.script(layer).logits(h), expected)
+    compiled = torch.compile(layer.logits, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(h), expected)
+    with torch.autocast(device, torch.bfloat16):
+        logits = layer.logits(h)
+    assert logits.dtype == torch.bfloat16
+    logits.sum().backward()
+    torch.testing.assert_close(h.grad[0], layer.weight.sum(0), atol=0.2, rtol=0.02)

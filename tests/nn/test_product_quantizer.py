@@ -87,3 +87,27 @@ def test_casting_casts_the_codebook_but_not_the_rotation(device, dtype):
     x = vectors(3, 1, device).to(dtype)
     assert (quantizer.codebook.dtype, quantizer.rotation.dtype) == (dtype, torch.float32)
     assert quantizer(x)[0].dtype == quantizer.decode(quantizer.encode(x)).dtype == dtype
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("rotate", [False, True])
+def test_a_padded_batch_is_as_its_unpadded_rows(device, rotate):
+    quantizer = ProductQuantizer(DIM, 3, 3, rotate=rotate).to(device).fit(vectors(50, 0))
+    mask = torch.tensor([[1, 1, 0, 0], [1, 0, 1, 1]], device=device).bool()
+    x = vectors(8, 1, device).view(2, 4, DIM).masked_fill(~mask[..., None], torch.nan)
+    leaves = x.requires_grad_(), quantizer.codebook
+    (quantized, indices, loss), alone = quantizer(x, mask), quantizer(x[mask])
+    torch.testing.assert_close((quantized[mask], indices[mask], loss), alone)
+    assert not quantized[~mask].any()
+    assert (indices[~mask] == -1).all()
+    torch.testing.assert_close(
+        torch.autograd.grad(loss + quantized.sum(), leaves),
+        torch.autograd.grad(alone[2] + alone[0].sum(), leaves),
+    )
+    assert quantizer(x, torch.zeros_like(mask))[2] == 0
+    assert_same(quantizer(x, mask.cpu().numpy()), (quantized, indices, loss))
+    torch.testing.assert_close(torch.jit.script(quantizer)(x, mask), (quantized, indices, loss))
+    with pytest.raises(TypeError, match="mask must be bool"):
+        quantizer(x, mask.long())
+    with pytest.raises(ValueError, match=r"mask must have the shape .* \[2, 4\], got \[4\]"):
+        quantizer(x, mask[0])

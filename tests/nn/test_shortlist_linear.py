@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from torch import nn
 
 from nn.helpers import assert_same
-from torchpq.nn import ShortlistLinear
+from torchpq.nn import ShortlistLinear, from_state_dict
 
 
 def agreement(layer, linear, h):
@@ -82,3 +83,53 @@ def test_degenerate_weights():
     linear.weight[1, 1] = math.nan
     with pytest.raises(ValueError, match="must be finite"):
         ShortlistLinear.from_linear(linear)
+
+
+def test_included_rows_displace_the_worst(device):
+    linear, h = nn.Linear(16, 300, device=device), torch.randn(5, 16, device=device)
+    layer, by_rank = ShortlistLinear.from_linear(linear, hash_bits=32), []
+    for layer.k in range(11):
+        by_rank.append(layer.shortlist(h)[1].tolist())
+    include = {299, 0, by_rank[1][0][0], by_rank[10][1][4]}
+    layer.include = torch.tensor([*include, 0])
+    logits, ids = layer.shortlist(h)
+    for query, found in enumerate(ids.tolist()):
+        unions = [sorted(include | set(best[query])) for best in by_rank]
+        assert found == next(rows for rows in unions if len(rows) == 10)
+    torch.testing.assert_close(logits, linear(h).gather(-1, ids))
+    layer.k = len(include) - 1
+    with pytest.raises(ValueError, match="include names 4 rows, more than k=3"):
+        layer(h)
+    layer.include = None
+    assert layer.shortlist(h)[1].tolist() == by_rank[3]
+    for wrong in ([300], [-1], [[1]]):
+        with pytest.raises(ValueError, match="include must"):
+            layer.include = torch.tensor(wrong)
+
+
+def test_a_loss_and_constrained_decoding_need_exact_or_include(device):
+    linear, h = nn.Linear(16, 300, device=device), torch.randn(5, 16, device=device)
+    layer, labels = ShortlistLinear.from_linear(linear, k=10), linear(h).argmin(-1)
+    assert nn.functional.cross_entropy(layer(h), labels).isinf()
+    layer.include = labels
+    assert_same(layer(h)[:, labels].argmax(-1), linear(h)[:, labels].argmax(-1))
+    layer.exact = True
+    assert_same(layer(h), linear(h))
+    assert_same(layer.shortlist(h), (linear(h), torch.arange(300).expand(5, -1)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("exact", [False, True])
+def test_include_and_exact_are_saved_scripted_and_exported(device, exact):
+    layer = ShortlistLinear.from_linear(nn.Linear(16, 300), k=10)
+    plain, h = copy.deepcopy(layer).to(device), torch.randn(5, 16, device=device)
+    layer.include, layer.exact = torch.tensor([7, 5]), exact
+    state, loaded = layer.to(device).state_dict(), copy.deepcopy(plain)
+    loaded.load_state_dict(state)
+    twins = [loaded, from_state_dict(state), copy.deepcopy(layer), torch.jit.script(layer)]
+    for twin in (*twins, torch.export.export(layer, (h,)).module()):
+        torch.testing.assert_close(twin(h), layer(h))
+    with pytest.raises(RuntimeError, match="include must hold rows 0 to 299, got 300"):
+        plain.load_state_dict(state | {"include": torch.tensor([300])})
+    loaded.load_state_dict(plain.state_dict())
+    assert (loaded.include, loaded.exact) == (None, False)

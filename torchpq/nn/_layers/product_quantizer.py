@@ -9,6 +9,7 @@ from torchpq._arguments import as_floats, as_tensor, check_device, check_width
 from torchpq._kmeans import looked_up
 from torchpq.nn import _fitting
 from torchpq.nn._geometry import decoded, rotated, unrotated
+from torchpq.nn._layers.masking import checked_mask
 from torchpq.nn._state.module import Module, public
 from torchpq.nn._state.settings import Bits, Flag, Size, Weight
 
@@ -55,18 +56,24 @@ class ProductQuantizer(Module):
         self._set_fit(codebook=codebook, rotation=rotation)
         return self
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Quantizes ``x [..., dim]``.
 
         Returns the quantized values, through which gradients pass straight to ``x``; the int64
         codeword indices ``[..., m]``; and the loss that draws codewords and ``x`` together.
+        Where ``mask [...]`` is false, the value is zero, the index -1, and ``x`` has no effect.
         """
         x = self._checked("x", x, self.dim)
+        if mask is not None:
+            mask = checked_mask(mask, x)
+            x = x.masked_fill(~mask, 0)
         indices = torch.ops.torchpq.unpack_codes(self.encode(x), self.m, self.bits)
         nearest = unrotated(looked_up(self.codebook.float(), indices), self.rotation)
+        if mask is not None:
+            nearest, indices = nearest.masked_fill(~mask, 0), indices.masked_fill(~mask, -1)
         exact = x.float()
-        codebook_loss = (nearest - exact.detach()).square().mean()
-        loss = codebook_loss + self.commitment * (exact - nearest.detach()).square().mean()
+        codebook_loss = _mean_square(nearest - exact.detach(), mask)
+        loss = codebook_loss + self.commitment * _mean_square(exact - nearest.detach(), mask)
         quantized = nearest.detach() + (exact - exact.detach())
         return quantized.to(x.dtype) if x.is_floating_point() else quantized, indices, loss
 
@@ -107,3 +114,10 @@ class ProductQuantizer(Module):
 
     def _keeps_dtype(self, name: str) -> bool:
         return name == "rotation"
+
+
+def _mean_square(errors: Tensor, mask: Tensor | None) -> Tensor:
+    """Over the rows that ``mask`` keeps. The others must be zero."""
+    if mask is None:
+        return errors.square().mean()
+    return errors.square().sum() / (mask.sum().clamp_min(1) * errors.size(-1))

@@ -1,17 +1,18 @@
 """An output layer that computes only the logits worth computing, after Marian's LSH shortlist."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from torchpq._arguments import as_tensor, check_device, check_width
+from torchpq._arguments import as_id_set, as_tensor, check_device, check_width
 from torchpq._inputs import chunk_rows
 from torchpq._kmeans import seeded
 from torchpq.nn._fitting import random_rotation
 from torchpq.nn._layers.replacing import check_plain_layer
+from torchpq.nn._state.format import StateError, StateReader
 from torchpq.nn._state.module import Module, public
-from torchpq.nn._state.settings import Flag, Results, Size
+from torchpq.nn._state.settings import Flag, Results, Size, Switch
 
 # Hidden states are huge along directions in which all rows of the weight agree. Those decide no
 # ranking, yet would decide every sign. So each principal direction of the rows is scaled up in the
@@ -28,13 +29,20 @@ class ShortlistLinear(Module):
 
     The rows are those whose hashes are nearest to the input's. Make one with :meth:`from_linear`.
     The constructor gives an empty one to load a state into.
+
+    Attributes:
+        include: Rows that are always scored, in place of the worst, or ``None``.
+        exact: Score every row, as a loss or constrained decoding needs.
     """
 
+    __jit_unused_properties__ = ["include"]  # noqa: RUF012
     if TYPE_CHECKING:
         in_features: int
         out_features: int
         hash_bits: int
         k: int
+        exact: bool
+        _include: Tensor | None
         weight: Tensor
         bias: Tensor | None
         codes: Tensor
@@ -49,6 +57,7 @@ class ShortlistLinear(Module):
         *,
         hash_bits: Size = 1024,
         k: Results = 100,
+        exact: Switch = False,
     ) -> None:
         super().__init__(locals())
         self.weight = nn.Parameter(torch.zeros(out_features, in_features))
@@ -59,6 +68,25 @@ class ShortlistLinear(Module):
         self.register_buffer("codes", codes)
         self.register_buffer("projection", torch.zeros(hash_bits, in_features, dtype=torch.float32))
         self.register_buffer("offset", torch.zeros(hash_bits, dtype=torch.float32))
+        self.register_buffer("_include", None, persistent=False)  # a state holds it at any length
+
+    @property
+    def include(self) -> Tensor | None:
+        return self._include
+
+    @include.setter
+    def include(self, rows: Any) -> None:
+        self._include = None if rows is None else self._checked_rows(rows)
+
+    def _checked_rows(self, rows: Any) -> Tensor:
+        rows = as_id_set("include", rows, self.codes.device)
+        if rows.dim() != 1:
+            raise ValueError(f"include must be 1-D or None, got shape {list(rows.shape)}")
+        if len(outside := rows[(rows < 0) | (rows >= self.out_features)]) > 0:
+            raise ValueError(
+                f"include must hold rows 0 to {self.out_features - 1}, got {int(outside[0])}"
+            )
+        return rows.unique()
 
     @classmethod
     def from_linear(
@@ -112,6 +140,8 @@ class ShortlistLinear(Module):
     def forward(self, input: Tensor) -> Tensor:
         """Logits ``[..., out_features]``, which are ``-inf`` outside each input's shortlist."""
         logits, ids = self.shortlist(input)
+        if self.exact:
+            return logits
         shape = list(input.shape[:-1]) + [self.out_features]  # noqa: RUF005
         return logits.new_full(shape, float("-inf")).scatter_(-1, ids, logits)
 
@@ -123,14 +153,19 @@ class ShortlistLinear(Module):
         if not torch.jit.is_tracing():  # a trace would warn about each size that is compared
             check_device("the input", h, self.codes.device)
             check_width("the input", list(h.shape), self.in_features)
+        if self.exact:
+            logits = nn.functional.linear(h, self.weight, self.bias)
+            return logits, torch.arange(self.out_features, device=h.device).expand_as(logits)
         projection, offset = self.projection.float(), self.offset.float()  # a script may be cast
         projected = nn.functional.linear(h.detach().float(), projection, offset)
-        _, ids = torch.ops.torchpq.hamming_topk(
+        distances, ids = torch.ops.torchpq.hamming_topk(
             torch.ops.torchpq.lsh_encode(projected),
             self.codes,
             min(self.k, self.out_features),
             False,
         )
+        if self._include is not None:
+            ids = _including(self._include, distances, ids, self.out_features)
         logits = _logits_of(h, self.weight, ids)
         if self.bias is not None:
             logits = logits + self.bias[ids].to(logits.dtype)
@@ -138,6 +173,38 @@ class ShortlistLinear(Module):
 
     def _keeps_dtype(self, name: str) -> bool:
         return name in ("codes", "projection", "offset")
+
+    def _content_keys(self) -> list[str]:
+        return ["include"]
+
+    def _contents(self) -> dict[str, Tensor]:
+        nothing = self.codes.new_empty(0, dtype=torch.int64)
+        return {"include": nothing if self.include is None else self.include}
+
+    def _implied_by(self, state: StateReader) -> dict[str, Tensor]:
+        nothing = torch.empty(0, dtype=torch.int64, device="cpu")
+        return {"include": nothing} if state.integer("format_version", 1) < 2 else {}
+
+    def _load_contents(self, state: StateReader, assign: bool) -> None:
+        rows = state.tensor("include", torch.int64, [None])
+        try:
+            self.include = rows if len(rows) > 0 else None
+        except ValueError as error:
+            raise StateError(error) from None
+
+
+@torch.jit.script_if_tracing
+def _including(include: Tensor, distances: Tensor, ids: Tensor, rows: int) -> Tensor:
+    """The ascending ``include``, and the nearest others among ``ids`` in the slots left."""
+    count, k = include.size(0), ids.size(-1)
+    if count > k:
+        raise ValueError(f"include names {count} rows, more than k={k}; raise k")
+    if count == 0:
+        return ids
+    is_included = include[torch.searchsorted(include, ids).clamp_max(count - 1)] == ids
+    ranks = (distances.long() * rows + ids).masked_fill(is_included, 1 << 62)
+    others = ranks.topk(k - count, largest=False, sorted=False).values % rows
+    return torch.cat([others, include.expand_as(ids[..., :count])], -1).sort().values
 
 
 def _gathered_logits(h: Tensor, weight: Tensor, rows: Tensor) -> Tensor:

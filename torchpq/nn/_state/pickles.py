@@ -78,6 +78,11 @@ def unpacked(kind: type["Module"], attributes: Any) -> Any:
     if (rows := state.get("rows")) is not None:
         blank._adopt(rows.storage.packed(spare_row=True) if isinstance(rows, _Rows) else rows)
     blank.train(attributes["training"])
+    if newer := blank._non_persistent_buffers_set - attributes["_buffers"].keys():
+        attributes["_buffers"] = attributes["_buffers"] | dict.fromkeys(newer)
+        attributes["_non_persistent_buffers_set"] = (
+            attributes["_non_persistent_buffers_set"] | newer
+        )
     return vars(blank) | attributes | {"_modules": blank._modules | attributes["_modules"]}
 
 

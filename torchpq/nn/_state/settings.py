@@ -119,6 +119,7 @@ Refine = Annotated[int, integer(0, may_change=bool)]  # at 0 there are no vector
 RefineBits = Annotated[int, _either(16, 8, since=2)]
 Width = Annotated[int | None, _integer_or_none(1, since=2)]
 Flag = Annotated[bool, Setting(torch.bool, lambda _, value: bool(value))]
+Switch = Annotated[bool, Setting(torch.bool, lambda _, value: bool(value), lambda _: True, since=2)]
 Metric = Annotated[str, Setting(torch.uint8, _checked_metric)]
 Weight = Annotated[float, Setting(torch.float64, _checked_weight, lambda _: True)]
 Fields = Annotated[
