@@ -20,6 +20,7 @@ from torchpq.nn import (
     PQIndex,
     ProductQuantizer,
     ShortlistLinear,
+    VectorQuantizer,
 )
 
 transformers = pytest.importorskip("transformers")
@@ -84,6 +85,16 @@ def test_a_shortlist_stays_tied_to_the_embedding(tmp_path):
     loaded = reloaded(model, tmp_path)
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
     assert_equal_models(loaded, model)
+
+
+@pytest.mark.parametrize("decay", [0.9, None])
+def test_a_vector_quantizer_comes_back(decay, tmp_path):
+    model, x = bert(), torch.randn(20, WIDTH)
+    model.quantizer = VectorQuantizer(WIDTH, 5, stages=2, decay=decay)
+    model.quantizer(x)
+    loaded = reloaded(model, tmp_path)
+    assert_equal_models(loaded, model)
+    torch.testing.assert_close(loaded.quantizer.train()(x), model.quantizer(x))
 
 
 def test_one_module_in_several_places_stays_one(tmp_path):

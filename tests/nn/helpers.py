@@ -21,6 +21,7 @@ from torchpq.nn import (
     ProductQuantizer,
     ShortlistLinear,
     SQIndex,
+    VectorQuantizer,
 )
 
 DIM = 12
@@ -43,7 +44,7 @@ MAKERS = {
     "scalar-cosine-refine": lambda: SQIndex(DIM, 4, metric="cosine", refine=3, refine_bits=8),
 }
 QUANTIZED = [name for name in MAKERS if name.startswith(("flat", "ivf"))]
-LAYERS = ["quantizer", "embedding", "shortlist"]
+LAYERS = ["quantizer", "embedding", "shortlist", "stages"]
 every_module = pytest.mark.parametrize("kind", [*MAKERS, *LAYERS])
 every_kind = pytest.mark.parametrize("kind", MAKERS)
 quantized_kinds = pytest.mark.parametrize("kind", QUANTIZED)
@@ -108,6 +109,10 @@ def module_and_input(kind, device="cpu", batch=5):
         return filled(kind, device), x
     if kind == "quantizer":
         return ProductQuantizer(DIM, 4, 4, rotate=True).to(device).fit(vectors(100, 0)), x
+    if kind == "stages":
+        layer = VectorQuantizer(DIM, 7, stages=2, groups=3).to(device)
+        layer(vectors(100, 0, device))
+        return layer.eval(), x
     if kind == "embedding":
         table = torch.nn.Embedding.from_pretrained(vectors(40, 0, device), False, padding_idx=1)
         return PQEmbedding.from_embedding(table, 4, 3), torch.arange(batch, device=device)

@@ -26,7 +26,7 @@ from torchpq.nn._state.settings import Size, integer
 
 
 def blank(module, device="cpu"):
-    return type(module)(**module._settings()).to(device)
+    return type(module)(**module._settings()).to(device).train(module.training)
 
 
 @every_module

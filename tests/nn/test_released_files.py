@@ -15,7 +15,7 @@ CHECKPOINTS = Path(__file__).with_name("checkpoints")
 RELEASED = [
     "HammingIndex", "IVFPQIndex", "PQIndex", "PQEmbedding", "ProductQuantizer", "ShortlistLinear",
 ]  # fmt: skip
-SINCE_VERSION_2 = ["FlatIndex", "IVFFlatIndex", "IVFSQIndex", "SQIndex"]
+SINCE_VERSION_2 = ["FlatIndex", "IVFFlatIndex", "IVFSQIndex", "SQIndex", "VectorQuantizer"]
 every_class = pytest.mark.parametrize("name", RELEASED)
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

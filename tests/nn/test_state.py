@@ -22,7 +22,7 @@ from torchpq.nn import IVFPQIndex, PQIndex, from_state_dict
 
 
 def blank(module):
-    return type(module)(**module._settings())
+    return type(module)(**module._settings()).train(module.training)
 
 
 def through_torch(state):
@@ -57,7 +57,7 @@ def test_a_module_inside_a_model(kind, device):
         model = torch.nn.Sequential(torch.nn.Linear(2, 2), blank(module))
     model.load_state_dict(state, assign=True)
     assert_same(model[1](x), module(x))
-    alone = from_state_dict(state, "1.")
+    alone = from_state_dict(state, "1.").train(module.training)
     assert_same(alone(x), module(x))
     assert [p.requires_grad for p in alone.parameters()] == [
         p.requires_grad for p in module.parameters()

@@ -7,6 +7,7 @@ from torchpq.nn._indexes.kinds.scalar import IVFSQIndex, SQIndex
 from torchpq.nn._layers.pq_embedding import PQEmbedding
 from torchpq.nn._layers.product_quantizer import ProductQuantizer
 from torchpq.nn._layers.shortlist_linear import ShortlistLinear
+from torchpq.nn._layers.vector_quantizer.layer import VectorQuantizer
 from torchpq.nn._state.loading import from_state_dict
 
 __all__ = [
@@ -20,5 +21,6 @@ __all__ = [
     "ProductQuantizer",
     "SQIndex",
     "ShortlistLinear",
+    "VectorQuantizer",
     "from_state_dict",
 ]

@@ -84,8 +84,9 @@ class StateReader:
             return setting.checked(name, setting.default)
         is_text = setting.dtype == torch.uint8
         value = self.text(name) if is_text else self.tensor(name, setting.dtype, ()).item()
+        is_none = value == -1 and (setting.default is None or setting.takes_none)
         try:
-            return setting.checked(name, None if value == -1 and setting.default is None else value)
+            return setting.checked(name, None if is_none else value)
         except (TypeError, ValueError) as error:
             raise StateError(error) from None
 

@@ -96,7 +96,7 @@ class Module(CheckpointKeys):
     def __setattr__(self, name: str, value: Any) -> None:
         if (setting := self._SETTINGS.get(name)) is not None and name in self.__dict__:
             own, value = self.__dict__[name], setting.checked(name, value)
-            if value != own and not setting.may_change(own):
+            if value != own and (value is None or not setting.may_change(own)):
                 raise AttributeError(f"{name} is fixed at construction; build a new module")
             if value != own and not setting.may_change(value):
                 raise ValueError(f"{name} must be at least 1, got {value}")

@@ -20,6 +20,7 @@ class Setting:
     follows_state: bool = False  # fixed, except that a load takes it from the state
     since: int = 1  # the first format version that has it; an older state means the default
     is_optional: bool = False  # a state leaves it out where it is empty
+    takes_none: bool = False  # although that is not its default
     as_text: Callable[[Any], str] = str  # for uint8; `checked` takes that text too
     default: Any = inspect.Parameter.empty
 
@@ -50,6 +51,18 @@ def _checked_metric(name: str, value: Any) -> str:
     if value not in ("l2", "ip", "cosine"):
         raise ValueError(f'{name} must be "l2", "ip" or "cosine", got {value!r}')
     return str(value)
+
+
+def _checked_distance(name: str, value: Any) -> str:
+    if value not in ("l2", "cosine"):
+        raise ValueError(f'{name} must be "l2" or "cosine", got {value!r}')
+    return str(value)
+
+
+def _checked_decay(name: str, value: Any) -> float | None:
+    if value is not None and not 0 <= float(value) < 1:
+        raise ValueError(f"{name} must be None, or at least 0 and below 1, got {value}")
+    return None if value is None else float(value)
 
 
 def _checked_precision(name: str, value: Any) -> torch.dtype:
@@ -127,10 +140,17 @@ Fields = Annotated[
     Setting(torch.uint8, _checked_fields, since=2, is_optional=True, as_text=_fields_as_text),
 ]
 Row = Annotated[int | None, _integer_or_none(0)]
+Axis = Annotated[int, integer(-64, 63)]
+Distance = Annotated[str, Setting(torch.uint8, _checked_distance)]
+Decay = Annotated[
+    float | None, Setting(torch.float64, _checked_decay, lambda it: it is not None, takes_none=True)
+]
+Unsaved = Annotated[Any, None]  # an argument that belongs to the process, and is no setting
 
 
 def declared_by(kind: type) -> dict[str, Setting]:
     return {
         name: replace(argument.annotation.__metadata__[0], default=argument.default)
         for name, argument in inspect.signature(kind).parameters.items()
+        if argument.annotation is not Unsaved
     }

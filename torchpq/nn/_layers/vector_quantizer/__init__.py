@@ -1,0 +1,1 @@
+"""The quantizer of VQ-VAEs and neural codecs."""

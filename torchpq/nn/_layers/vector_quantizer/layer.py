@@ -1,0 +1,332 @@
+"""The layer: its arguments, its loss, and when it learns."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from torchpq._arguments import (
+    as_floats,
+    as_ids,
+    as_tensor,
+    check_device,
+    checked_int,
+    is_distributed,
+)
+from torchpq.nn._geometry import is_tracked, unit
+from torchpq.nn._layers.masking import checked_mask
+from torchpq.nn._layers.vector_quantizer import learning, recomputation
+from torchpq.nn._layers.vector_quantizer.stages import (
+    as_seen,
+    codewords_of,
+    quantize_stage,
+    squared_error,
+)
+from torchpq.nn._state.module import Module, public
+from torchpq.nn._state.settings import Axis, Decay, Distance, Flag, Size, Unsaved, Weight
+
+
+class _Group:
+    """A process group, which a deep copy shares and a pickle cannot hold."""
+
+    def __init__(self, group: Any = None) -> None:
+        self.group = group
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Group":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+@public
+class VectorQuantizer(Module):
+    """The quantizer of VQ-VAEs and neural codecs. It starts from its first training batch.
+
+    Args:
+        dim: The number of channels, which lie along ``axis``.
+        stages: Each quantizes what the earlier ones left.
+        groups: Each quantizes a slice of the channels.
+        decay: Of the codebook's moving average. With ``None`` it is a parameter.
+        commitment: The weight of the loss that pulls inputs to their codewords.
+        metric: ``"l2"``, or ``"cosine"`` to normalise each stage's input and codewords.
+        sync: Learn from the rows of all ranks of ``process_group``, once there are ranks.
+    """
+
+    __jit_unused_properties__ = ["process_group", "usage"]  # noqa: RUF012
+    if TYPE_CHECKING:
+        dim: int
+        codebook_size: int
+        stages: int
+        groups: int
+        decay: float | None
+        commitment: float
+        metric: str
+        axis: int
+        sync: bool
+        codebook: Tensor
+        counts: Tensor
+        idle: Tensor
+        calls: Tensor
+
+    def __init__(
+        self,
+        dim: Size,
+        codebook_size: Size,
+        *,
+        stages: Size = 1,
+        groups: Size = 1,
+        decay: Decay = 0.99,
+        commitment: Weight = 0.25,
+        metric: Distance = "l2",
+        axis: Axis = -1,
+        sync: Flag = True,
+        process_group: Unsaved = None,
+    ) -> None:
+        super().__init__(locals())
+        if self.dim % self.groups != 0:
+            raise ValueError(f"groups must divide dim={dim}, got {groups}")
+        shape = self.stages, self.groups, self.codebook_size
+        if self.decay is None:
+            self.codebook = nn.Parameter(torch.zeros(*shape, self.dim // self.groups))
+        else:
+            codebook = torch.zeros(*shape, self.dim // self.groups, dtype=torch.float32)
+            self.register_buffer("codebook", codebook)
+        self.register_buffer("counts", torch.zeros(shape, dtype=torch.float32))
+        self.register_buffer("idle", torch.zeros(shape, dtype=torch.float32))
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+        self._history, self._is_sharded = recomputation.History(), False
+        if process_group is not None:
+            self.process_group = process_group
+
+    @property
+    def process_group(self) -> Any:
+        return getattr(self.__dict__.get("_group"), "group", None)
+
+    @process_group.setter
+    def process_group(self, group: Any) -> None:
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise TypeError(f"process_group must be a group that holds this rank, got {group!r}")
+        self._group = _Group(group)
+
+    @property
+    def usage(self) -> Tensor:
+        """Each codeword's recent share of the rows, ``[stages, groups, codebook_size]``."""
+        return self.counts / self.counts.sum(-1, keepdim=True).clamp_min(1e-30)
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, stages: int | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Quantizes ``x`` by the first ``stages``, and in training mode then updates the codebook.
+
+        Returns the quantized values, through which gradients pass straight to ``x``; the int64
+        indices ``[..., stages * groups]``; and the loss. Where ``mask`` is false, the value is
+        zero, the index -1, and ``x`` has no effect.
+        """
+        x, used = self._channels_last(x), self._stages_used(stages)
+        if mask is not None:
+            mask = checked_mask(mask, x).reshape(-1, 1)
+        given = x.reshape(-1, self.dim)
+        rows, skipped = _usable_rows(given, mask)
+        if not self.training:
+            self._check_started()
+            quantized, labels, loss, _ = self._quantize(rows, skipped, self.codebook, used)
+        elif torch.jit.is_scripting():
+            raise RuntimeError("a scripted VectorQuantizer cannot train; call eval() on it")
+        else:
+            quantized, labels, loss = self._step(rows, skipped, used)
+        # Zero, but that it carries the gradient, and shows a row that is not finite as NaN.
+        through = given - given.detach()
+        if mask is not None:
+            through = torch.where(mask, through, 0.0)
+        quantized = (quantized.to(x.dtype) + through).view(x.shape).movedim(-1, self.axis)
+        return quantized, self._indices(labels, x), loss
+
+    @torch.jit.export
+    def encode(self, x: Tensor) -> Tensor:
+        """The indices that a call would return. It changes nothing, in training mode too."""
+        self._check_started()
+        x = self._channels_last(x).detach()
+        rows, skipped = _usable_rows(x.reshape(-1, self.dim), None)
+        labels: list[Tensor] = []
+        for codebook in self._as_used(self.codebook.detach()).unbind():
+            seen = as_seen(rows, self.groups, self.metric == "cosine")
+            codewords, own = quantize_stage(seen, codebook, skipped)
+            rows = rows - codewords
+            labels.append(own)
+        return self._indices(labels, x)
+
+    @torch.jit.export
+    def decode(self, indices: Tensor) -> Tensor:
+        """What the ``indices`` of the first stages stand for, in the codebook's dtype. -1 is 0."""
+        self._check_started()
+        indices, groups = as_ids("indices", indices, self.codebook.device), self.groups
+        width = indices.size(-1) if indices.dim() > 0 else 0
+        if width == 0 or width % groups != 0 or width > self.stages * groups:
+            raise ValueError(
+                f"indices must end in {groups} for each of 1 to {self.stages} stages, got shape "
+                f"{list(indices.shape)}"
+            )
+        if indices.is_cpu and not torch.compiler.is_compiling():
+            _check_range(indices, self.codebook_size)
+        # On a GPU the lookup fails, where an index would otherwise stray into another group.
+        is_outside = (indices < -1) | (indices >= self.codebook_size)
+        labels = indices.clamp_min(0).masked_fill(is_outside, groups * self.codebook_size)
+        total = torch.zeros((), dtype=torch.float32, device=indices.device)
+        for stage, own in enumerate(labels.split(groups, -1)):
+            codewords = codewords_of(self.codebook[stage], own).unflatten(-1, [groups, -1])
+            is_absent = indices.narrow(-1, stage * groups, groups).unsqueeze(-1) < 0
+            total = total + self._as_used(codewords).masked_fill(is_absent, 0)
+        return total.flatten(-2).movedim(-1, self.axis).to(self.codebook.dtype)
+
+    def _quantize(
+        self, rows: Tensor, skipped: Tensor, codebook: Tensor, used: int
+    ) -> tuple[Tensor, list[Tensor], Tensor, list[Tensor]]:
+        """The sum of the codewords, each stage's labels, the loss, and each stage's input."""
+        codebooks = self._as_used(codebook[:used]).unbind()
+        inputs: list[Tensor] = []
+        labels: list[Tensor] = []
+        errors: list[Tensor] = []
+        pulls: list[Tensor] = []
+        quantized = rows
+        for stage in range(used):
+            seen = as_seen(rows, self.groups, self.metric == "cosine")
+            codewords, own = quantize_stage(seen, codebooks[stage], skipped)
+            inputs.append(seen.detach())
+            labels.append(own)
+            if self.decay is None:
+                pulls.append(squared_error(codewords, inputs[-1]))
+                codewords = codewords.detach()
+            errors.append(squared_error(seen, codewords))
+            quantized = codewords if stage == 0 else quantized + codewords
+            if stage + 1 < used:
+                rows = rows - codewords
+        loss = self.commitment * torch.stack(errors).sum()
+        if self.decay is None:
+            loss = loss + torch.stack(pulls).sum()
+        count = skipped.logical_not().sum().clamp_min(1) * (used * self.dim)
+        return quantized, labels, loss / count, inputs
+
+    @torch.jit.unused
+    def _step(
+        self, rows: Tensor, skipped: Tensor, used: int
+    ) -> tuple[Tensor, list[Tensor], Tensor]:
+        if self._is_sharded:
+            raise RuntimeError(
+                "FSDP has sharded this VectorQuantizer's codebook, which could then neither start "
+                "nor revive; put it into ignored_params, or give the layer a decay"
+            )
+        is_compiling = torch.compiler.is_compiling()
+        if not is_compiling and recomputation.is_recomputing():
+            codebook = self._standing_in(self._history.codebook_for(rows))
+            return self._quantize(rows, skipped, codebook, used)[:3]
+
+        is_first, group = not self._fitted, self._ranks()
+        learned = learning.Codewords(self.codebook.detach(), self.counts, self.idle, self.calls)
+        is_cosine, unused = self.metric == "cosine", _with_a_row(skipped, True)
+        if is_first:
+            batch = learning.Batch(unused, 1, 1, group)
+            learning.start_codebook(
+                learned, _with_a_row(rows.detach(), 0), unused, batch, is_cosine
+            )
+            self._fitted = is_compiling or bool(batch.total)
+        if is_compiling:
+            self._history.refuse_checkpoint(skipped)
+            codebook = self._standing_in(torch.ops.torchpq_layers.snapshot(learned.values))
+        else:
+            if recomputation.may_be_recomputed():
+                self._history.record(rows, learned.values)
+            # Backward may read a parameter, which a revival changes.
+            codebook = self.codebook.clone() if self.decay is None else self.codebook
+
+        quantized, labels, loss, inputs = self._quantize(rows, skipped, codebook, used)
+        learning.update_codebook(
+            learned,
+            [_with_a_row(x, 0) for x in inputs],
+            [_with_a_row(own, -1) for own in labels],
+            learning.Batch(unused, self.stages, used, group),
+            self.decay,
+            is_cosine,
+            revives=not is_first,
+        )
+        return quantized, labels, loss
+
+    def _standing_in(self, copy: Tensor) -> Tensor:
+        """``copy``, whose gradient goes to the codebook."""
+        if not is_tracked([self.codebook]):
+            return copy
+        return copy + (self.codebook - self.codebook.detach())
+
+    def _ranks(self) -> Any:
+        """The group to learn with, or None."""
+        if not (self.sync and dist.is_available() and dist.is_initialized()):
+            return None
+        group = dist.group.WORLD if self.process_group is None else self.process_group
+        return group if dist.get_world_size(group) > 1 else None
+
+    def _as_used(self, codewords: Tensor) -> Tensor:
+        return unit(codewords.float()) if self.metric == "cosine" else codewords.float()
+
+    def _indices(self, labels: list[Tensor], x: Tensor) -> Tensor:
+        shape = list(x.shape[:-1]) + [len(labels) * self.groups]  # noqa: RUF005
+        return torch.cat(labels, 1).long().view(shape)
+
+    def _channels_last(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting() and not isinstance(x, Tensor):
+            x = as_tensor("x", x).to(self.counts.device)
+        if not torch.jit.is_tracing():  # a trace would warn about each size that is compared
+            check_device("x", x, self.counts.device)
+            if self.axis < -x.dim() or self.axis >= x.dim() or x.size(self.axis) != self.dim:
+                raise ValueError(
+                    f"x must have {self.dim} channels along axis={self.axis}, got shape "
+                    f"{list(x.shape)}"
+                )
+        return (x if x.is_floating_point() else as_floats("x", x)).movedim(self.axis, -1)
+
+    def _stages_used(self, stages: int | None) -> int:
+        if stages is None:
+            return self.stages
+        if not torch.jit.is_scripting() and not isinstance(stages, int):
+            stages = checked_int("stages", stages, 1, self.stages)
+        if stages < 1 or stages > self.stages:
+            raise ValueError(f"stages must be 1 to {self.stages}, got {stages}")
+        return stages
+
+    def _check_started(self) -> None:
+        if not self._fitted:
+            raise RuntimeError(
+                "this VectorQuantizer has no codebook yet; call it on a batch in training mode, "
+                "or load a state dict"
+            )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # FSDP shows a call only a copy of a sharded parameter, and drops what is written to it.
+        if name == "codebook" and is_distributed(value):
+            self._is_sharded = True
+        super().__setattr__(name, value)
+
+    def _keeps_dtype(self, name: str) -> bool:
+        return name != "codebook" or self.decay is not None
+
+
+def _usable_rows(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """``x`` in float32 with zeros for its masked or not finite rows, and which those are."""
+    rows = x.float()
+    is_usable = (torch.ops.torchpq.l2norm(rows.detach(), True) < math.inf).unsqueeze(-1)
+    if mask is not None:
+        is_usable = is_usable & mask
+    return torch.where(is_usable, rows, 0.0), is_usable.logical_not()
+
+
+def _with_a_row(x: Tensor, filler: int) -> Tensor:
+    """A rank with an empty batch learns as one with a masked row."""
+    return x if len(x) > 0 else x.new_full((1, x.size(1)), filler)
+
+
+@torch.jit.script_if_tracing
+def _check_range(indices: Tensor, size: int) -> None:
+    outside = indices[(indices < -1) | (indices >= size)]
+    if outside.numel() > 0:
+        raise IndexError(f"indices must be -1 to {size - 1}, got {int(outside[0])}")
