@@ -22,6 +22,7 @@ from benchmarks.filtered import (
     own_part,
     own_shop_and_price,
 )
+from benchmarks.training import PEER, quantizer_step
 from benchmarks.trials import (
     Trial,
     build,
@@ -131,6 +132,11 @@ ROWS = {
     "U1": gpu(add_one, ("sift1m", IVF), 0.3, 0.1, {}),
     "U2": gpu(replace_some, ("emb20m", LARGE, 256), 0.6, 0.25, {}),
     "U3": gpu(reconstruct_some, ("emb20m", LARGE, 256), 0.15, 0.06, {}),
+    "V1": gpu(quantizer_step, (65_536, 128, 1024, 1), 0.9, 0.5, {PEER: 4.04}),
+    "V2": Row(quantizer_step, (65_536, 256, 16_384, 1), Target(2.5), Target(1.8), {PEER: 62.8},
+              limits={"peak_bytes": 2**29}),
+    "V3": gpu(quantizer_step, (24_000, 128, 1024, 8), 2.0, 1.0, {PEER: 16.0}),
+    "V4": gpu(quantizer_step, (4096, 32, 256, 3), 1.0, 0.4, {PEER: 6.03}),
     "E1": gpu(encode, CODEC_1, 2.3, 1.2, {COMPILED: 23.3}),
     "E2": gpu(encode, CODEC_2, 10, 5, {TORCH: 203}),
     "E3": gpu(encode, KV_CACHE, 2.4, 1.2, {COMPILED: 19.6}),
@@ -170,3 +176,5 @@ ROWS |= {
     for name, batch, ratios in (("C8", 0, (4, 8)), ("C9", 1, (0.8, 1.5)))
 }
 ROWS["C10"] = cpu(add_one, ("sift1m", IVF), 0.25, 1)
+ROWS["C11a"] = cpu(quantizer_step, (8192, 128, 1024, 1), 2, 4)
+ROWS["C11b"] = cpu(quantizer_step, (3000, 128, 1024, 8), 2, 4)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from benchmarks import (
     peers,
     studies,
     text,
+    training,
     trials,
 )
 from benchmarks.contenders import Load, Ours
@@ -86,6 +88,16 @@ def test_changes_are_timed_on_a_copy_of_the_index(run, device, corpus, monkeypat
     assert (status, list(results)) == (0, ["U1", "U2", "U3"])
     assert bool(results["U1"]["ratio"]) == (device == "cpu")
     torch.testing.assert_close(data.index(layout, corpus).state_dict(), before)
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_a_quantizers_step_is_checked_and_held_to_its_memory(run, device, monkeypatch, stages):
+    row = Row(training.quantizer_step, (200, 8, 16, stages), Target(), Target(0), device=device)
+    monkeypatch.setitem(ROWS, "V1", row)
+    monkeypatch.setitem(ROWS, "V2", replace(row, limits={"peak_bytes": 200 * 8 * 4}))
+    results = run("V1", "V2")[1]
+    assert (results["V1"]["verdict"], results["V2"]["verdict"]) == ("met", "LIMIT")
+    assert bool(results["V1"]["ratio"]) == bool(find_spec("vector_quantize_pytorch"))
 
 
 def test_a_name_selects_no_longer_number():

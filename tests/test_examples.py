@@ -1,4 +1,4 @@
-"""Each example runs on a real pretrained model, at a tiny size."""
+"""Each example runs on a real pretrained model or real photographs, at a tiny size."""
 
 from importlib import import_module
 
@@ -45,3 +45,11 @@ def test_shortlist():
     result = run("shortlist", "--model distilbert/distilgpt2 --tokens 256")
     assert result["agreement"] > 0.97
     assert result["shortlist_text"] == result["dense_text"]
+
+
+def test_vq_vae(tmp_path):
+    results = run("vq_vae", f"--stages 1 4 --codewords 32 --steps 200 --picture {tmp_path}/a.png")
+    one, four = results.values()
+    assert four["error"] < one["error"] < 0.02
+    assert (one["in use"] >= 30, four["in use"] >= 120) == (True, True)
+    assert (tmp_path / "a.png").stat().st_size > 0
