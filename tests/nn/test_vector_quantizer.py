@@ -123,9 +123,11 @@ def test_batches_smaller_than_the_codebook_fill_it(device, decay, metric):
     layer = VectorQuantizer(DIM, 100, decay=decay, metric=metric).to(device)
     x = vectors(10, 0, device)
     torch.testing.assert_close(layer(x)[0], normalize(x) if metric == "cosine" else x)
-    for seed in range(1, 12):
-        layer(vectors(10, seed, device))
-    assert len(layer.encode(vectors(5000, 99, device)).unique()) > 95
+    # While it fills, two codewords may land on one row. The second is revived 80 calls later.
+    for seeds, least in ((range(1, 12), 90), (range(12, 120), 98)):
+        for seed in seeds:
+            layer(vectors(10, seed, device))
+        assert len(layer.encode(vectors(5000, 999, device)).unique()) >= least
 
 
 def test_a_codebook_of_a_million(device):
@@ -141,6 +143,14 @@ def test_codewords_follow_data_that_moves_away(device, decay):
     for seed in range(40):
         layer(vectors(200, seed, device) + 50)
     assert len(layer.encode(vectors(2000, 99, device) + 50)[:, 0].unique()) >= 31
+
+
+def test_a_dead_codeword_moves_to_the_row_that_is_served_worst(device):
+    layer, x = VectorQuantizer(1, 2).to(device), torch.zeros(8, 1, device=device)
+    layer(x)  # two equal codewords, of which the second is never chosen
+    x[5], x[2] = -3, -1
+    layer(x)
+    assert layer.codebook[0, 0, 1] == -3
 
 
 def test_zero_rows_make_no_zero_codeword_under_cosine(device):

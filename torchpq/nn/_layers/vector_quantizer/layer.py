@@ -22,6 +22,7 @@ from torchpq.nn._layers.vector_quantizer.stages import (
     as_seen,
     codewords_of,
     quantize_stage,
+    row_errors,
     squared_error,
 )
 from torchpq.nn._state.module import Module, public
@@ -132,7 +133,7 @@ class VectorQuantizer(Module):
         rows, skipped = _usable_rows(given, mask)
         if not self.training:
             self._check_started()
-            quantized, labels, loss, _ = self._quantize(rows, skipped, self.codebook, used)
+            quantized, labels, loss = self._quantize(rows, skipped, self.codebook, used)[:3]
         elif torch.jit.is_scripting():
             raise RuntimeError("a scripted VectorQuantizer cannot train; call eval() on it")
         else:
@@ -183,12 +184,13 @@ class VectorQuantizer(Module):
 
     def _quantize(
         self, rows: Tensor, skipped: Tensor, codebook: Tensor, used: int
-    ) -> tuple[Tensor, list[Tensor], Tensor, list[Tensor]]:
-        """The sum of the codewords, each stage's labels, the loss, and each stage's input."""
+    ) -> tuple[Tensor, list[Tensor], Tensor, list[Tensor], list[Tensor]]:
+        """The codewords' sum, the labels, the loss, and to learn from, the inputs and errors."""
         codebooks = self._as_used(codebook[:used]).unbind()
         inputs: list[Tensor] = []
         labels: list[Tensor] = []
         errors: list[Tensor] = []
+        commitments: list[Tensor] = []
         pulls: list[Tensor] = []
         quantized = rows
         for stage in range(used):
@@ -199,15 +201,17 @@ class VectorQuantizer(Module):
             if self.decay is None:
                 pulls.append(squared_error(codewords, inputs[-1]))
                 codewords = codewords.detach()
-            errors.append(squared_error(seen, codewords))
+            commitments.append(squared_error(seen, codewords))
+            if self.training:
+                errors.append(row_errors(seen, codewords, self.groups))
             quantized = codewords if stage == 0 else quantized + codewords
             if stage + 1 < used:
                 rows = rows - codewords
-        loss = self.commitment * torch.stack(errors).sum()
+        loss = self.commitment * torch.stack(commitments).sum()
         if self.decay is None:
             loss = loss + torch.stack(pulls).sum()
         count = skipped.logical_not().sum().clamp_min(1) * (used * self.dim)
-        return quantized, labels, loss / count, inputs
+        return quantized, labels, loss / count, inputs, errors
 
     @torch.jit.unused
     def _step(
@@ -241,11 +245,12 @@ class VectorQuantizer(Module):
             # Backward may read a parameter, which a revival changes.
             codebook = self.codebook.clone() if self.decay is None else self.codebook
 
-        quantized, labels, loss, inputs = self._quantize(rows, skipped, codebook, used)
+        quantized, labels, loss, inputs, errors = self._quantize(rows, skipped, codebook, used)
         learning.update_codebook(
             learned,
             [_with_a_row(x, 0) for x in inputs],
             [_with_a_row(own, -1) for own in labels],
+            [_with_a_row(own, 0) for own in errors],
             learning.Batch(unused, self.stages, used, group),
             self.decay,
             is_cosine,

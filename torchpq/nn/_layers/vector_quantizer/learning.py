@@ -1,7 +1,8 @@
 """How a codebook starts and follows its rows. Nothing here waits for a GPU or draws from torch's
 generator, and all ranks of a group reach the same bits.
 
-Tensors of all stages are ``[S, G, K, ...]``; stages.py has the other layouts.
+Tensors of all stages are ``[S, G, K, ...]``; a stage's errors are ``[N, G]``, and stages.py has the
+other layouts.
 """
 
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from torchpq.nn._layers.vector_quantizer.stages import as_seen, quantize_stage
 # A codeword is revived after this many calls without a row. A call with fewer rows than there are
 # codewords counts for its share, so that small batches do not take a large codebook for dead.
 PATIENCE = 8.0
+CANDIDATES = 8  # rows, of which a dead codeword takes the one with the largest error
 START_ITERATIONS = 4
 USAGE_DECAY = 0.99  # for a codebook that learns by gradient
 _STRIDE = 2_654_435_761  # a prime above any number of rows, so its multiples visit each row once
@@ -57,7 +59,7 @@ class Batch:
         return means * (own / counts.clamp_min(1)).unsqueeze(-1), counts
 
     def drawn(self, inputs: list[Tensor], turns: Tensor) -> Tensor:
-        """A row's slice for each of ``turns [S, G, K]``, as this rank's term of a sum.
+        """A row's slice for each of ``turns [S, G, T]``, as this rank's term of a sum.
 
         Consecutive turns get rows that lie far apart, and distinct ones while there are any.
         """
@@ -76,6 +78,16 @@ class Batch:
             return self._stacked(slices)
         return self._stacked(slices) * ((places >= 0) & (places < self.own)).unsqueeze(-1)
 
+    def worst(self, errors: list[Tensor], turns: Tensor, wanted: Tensor) -> Tensor:
+        """For each of ``turns``, of which ``wanted`` count, the turn of a row that is badly served.
+
+        It is the worst of up to ``CANDIDATES``, and no two that count share a candidate.
+        """
+        each = (self.total // wanted.clamp_min(1)).clamp(1, CANDIDATES).unsqueeze(-1)
+        rivals = turns.unsqueeze(-1) * each + torch.arange(CANDIDATES, device=turns.device) % each
+        found = self.summed(self.drawn(errors, rivals.flatten(2))).view(rivals.shape)
+        return rivals.gather(-1, found.argmax(-1, keepdim=True)).squeeze(-1)
+
     def summed(self, term: Tensor) -> Tensor:
         if self.group is not None:
             dist.all_reduce(term, group=self.group)
@@ -90,12 +102,13 @@ def update_codebook(
     learned: Codewords,
     inputs: list[Tensor],
     labels: list[Tensor],
+    errors: list[Tensor],
     batch: Batch,
     decay: float | None,
     is_cosine: bool,
     revives: bool,
 ) -> None:
-    """Moves each codeword towards the mean of its rows, and each dead one to a row."""
+    """Moves each codeword towards the mean of its rows, and each dead one to a bad row."""
     values, counts, idle = (tensor[: batch.stages] for tensor in learned[:3])
     stages, k = counts.size(0), counts.size(2)
     means, hits = batch.means(inputs, labels, k)
@@ -109,8 +122,8 @@ def update_codebook(
     turns = is_dead.cumsum(-1)
     is_dead &= turns <= batch.total * revives
     # Stages get different rows, as a row that is one stage's codeword leaves the next nothing.
-    seeds = torch.arange(0, stages * k, k, device=idle.device) + learned.calls * 7919 % 2**30
-    rows = batch.drawn(inputs, turns + seeds.view(-1, 1, 1))
+    seeds = torch.arange(0, stages * k, k, device=idle.device) + learned.calls * 7919 % 2**26
+    rows = batch.drawn(inputs, batch.worst(errors, turns + seeds.view(-1, 1, 1), turns[..., -1:]))
     targets = batch.summed(torch.where(is_dead.unsqueeze(-1), rows, means))
     if is_cosine:  # a zero codeword would be nearer than any at a wide angle
         has_direction = targets.any(-1)

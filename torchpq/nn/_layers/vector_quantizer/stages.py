@@ -31,3 +31,9 @@ def codewords_of(codebook: Tensor, labels: Tensor) -> Tensor:
 def squared_error(a: Tensor, b: Tensor) -> Tensor:
     """``mse_loss(reduction="sum")`` without its comparison of sizes, at which a trace warns."""
     return torch.ops.aten.mse_loss(a, b, 2)
+
+
+def row_errors(rows: Tensor, codewords: Tensor, groups: int) -> Tensor:
+    """The squared distance of each slice to its codeword, ``[N, G]``."""
+    left = rows.detach() - codewords.detach()
+    return torch.ops.torchpq.l2norm(left.unflatten(1, [groups, -1]), True)
