@@ -68,11 +68,6 @@ void launch(CudaContext& context, void (*kernel)(Params...), Grid grid,
   check(cudaGetLastError());
 }
 
-inline int tune(const char* name, int otherwise) {  // TEMPORARY
-  const char* text = getenv((std::string("TUNE_") + name).c_str());
-  return text ? atoi(text) : otherwise;
-}
-
 inline void zero(CudaContext& context, void* data, int64_t bytes) {
   check(cudaMemsetAsync(data, 0, bytes, context.stream()));
 }

@@ -29,7 +29,9 @@ class Sketch {
     __syncwarp();
   }
 
-  __device__ uint32_t hash_for(int query) const { return hash_of(*test_.values_of<int64_t>(query)); }
+  __device__ uint32_t hash_for(int query) const {
+    return hash_of(*test_.values_of<int64_t>(query));
+  }
   __device__ static bool has(uint32_t hash) { return words()[hash / 32] >> hash % 32 & 1; }
 
   // A bit for each of the lane's rows.
@@ -66,9 +68,11 @@ class Suspects {
 
   // By the whole warp, like the next.
   __device__ void add(const RowRun& run, uint32_t chosen, unsigned query) {
-    for (unsigned lanes; (lanes = __ballot_sync(kAllLanes, chosen != 0)) != 0; chosen &= chosen - 1) {
+    for (unsigned lanes; (lanes = __ballot_sync(kAllLanes, chosen != 0)) != 0;
+         chosen &= chosen - 1) {
       uint32_t row = 0;
-      for (int i = 0; i < RowRun::kPerLane; ++i) row = (chosen & -chosen) == 1u << i ? run.rows[i] : row;
+      for (int i = 0; i < RowRun::kPerLane; ++i)
+        row = (chosen & -chosen) == 1u << i ? run.rows[i] : row;
       if (chosen != 0) queue()[count_ + __popc(lanes & ((1u << lane_id()) - 1))] = {query, row};
       count_ += __popc(lanes);
     }
@@ -96,7 +100,8 @@ class Suspects {
   }
 
   __device__ void count(int query, unsigned rows) const {
-    if (census_.passing != nullptr) atomicAdd(census_.passing + query * problem_.lists.count + list_, rows);
+    if (census_.passing != nullptr)
+      atomicAdd(census_.passing + query * problem_.lists.count + list_, rows);
   }
 
  private:

@@ -76,7 +76,8 @@ __global__ void __launch_bounds__(kAcross* kDown, 3)
   Four<float>* of_queries = dynamic_shared<Four<float>>();
   Four<float>* of_rows = of_queries + kTileQueries * kStride;
   if (threadIdx.x < min(kTileRows, points.rows - first_row))
-    prefetch_row(points.values + int64_t{first_row + threadIdx.x} * queries.dim + min(4 * kStretch, queries.dim),
+    prefetch_row(points.values + int64_t{first_row + threadIdx.x} * queries.dim +
+                     min(4 * kStretch, queries.dim),
                  max(queries.dim - 4 * kStretch, 0) * sizeof(float));
   Sums totals;
   for (int first = 0; first < queries.dim; first += 4 * kStretch) {
@@ -104,9 +105,9 @@ __global__ void __launch_bounds__(kAcross* kDown, 3)
 
 bool suits_tiles(const FloatQueries& queries, Floats points, int64_t count, int64_t rows) {
   constexpr int64_t kFewestTiles = 48;  // fewer leave the device idle
-  return count >= kTileQueries / 2 && count * rows >= kFewestTiles * kTileQueries * kTileRows && points.dtype == Dtype::kFloat32 &&
-         !queries.is_cosine && queries.in_fours() && aligned(points.data, 16) &&
-         lanes_for_row(queries.dim, true) == kLanes;
+  return count >= kTileQueries / 2 && count * rows >= kFewestTiles * kTileQueries * kTileRows &&
+         points.dtype == Dtype::kFloat32 && !queries.is_cosine && queries.in_fours() &&
+         aligned(points.data, 16) && lanes_for_row(queries.dim, true) == kLanes;
 }
 
 void grade_in_tiles(CudaContext& context, const FloatQueries& queries, int count, Floats points,

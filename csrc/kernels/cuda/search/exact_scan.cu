@@ -43,7 +43,9 @@ ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list,
   constexpr double kPartCycles = 2500;
   // Each part builds its own table, and two large ones would halve a multiprocessor's speed.
   const bool is_sparing = 3 * scorer_bytes > device.block_shared_bytes && problem.queries <= 2;
-  const int block_budget = device.processors * (lists.flat() ? 2 : is_sparing ? 1 : 2 * resident_blocks);
+  const int block_budget = device.processors * (lists.flat() ? 2
+                                                : is_sparing ? 1
+                                                             : 2 * resident_blocks);
   const double shortest = std::ceil((kPartCycles + costs.exact_list) / costs.exact_row);
   const double slices =
       lists.flat() ? lists.rows / shortest : std::ceil(2 * lists.mean_rows() / shortest);

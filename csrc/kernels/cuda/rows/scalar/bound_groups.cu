@@ -123,19 +123,10 @@ __device__ void store_bounds(const IntegerBatch& batch, const PairStream& stream
   }
 }
 
-// Blocks that start together go on loading and multiplying in step, and would leave memory idle
-// while they multiply. So each then sends for the first tile of an item that some block takes soon.
-__device__ void send_for(const IntegerBatch& batch, const Item& item, const ByteRows& codes) {
-  if (item.list < 0 || threadIdx.x >= min(batch.plan.tile_rows, item.end - item.begin)) return;
-  const uint32_t row = batch.problem.lists.row_at(item.list_begin + item.begin + threadIdx.x);
-  prefetch_row(codes.row(row), 16 * codes.chunks());
-}
-
 __global__ void __launch_bounds__(kMostIntegerThreads, 1)
     bound_groups_kernel(const __grid_constant__ IntegerBatch batch,
                         const __grid_constant__ ScalarCodes stored, ByteRows codes) {
-  __shared__ Item items[2], upcoming;
-  __shared__ int64_t index;   // of the current item
+  __shared__ Item items[2];
   __shared__ int64_t listed;  // the items in batch.items
   // The last warp looks one item ahead.
   const bool is_scout = threadIdx.x >= blockDim.x - kWarp;
@@ -155,13 +146,8 @@ __global__ void __launch_bounds__(kMostIntegerThreads, 1)
     const Lists& lists = batch.problem.lists;
     if (lane_id() == 0)
       listed = lists.flat() ? 0 : min(batch.grouping.first_item[0][lists.count], batch.plan.items);
-    if (lane_id() == 0) index = blockIdx.x;
     __syncwarp();
     find(items[0], blockIdx.x);
-  }
-  if (batch.plan.stagger > 0) {
-    const long long until = clock64() + blockIdx.x * 4 / gridDim.x * batch.plan.stagger;
-    while (clock64() < until) __nanosleep(100);
   }
   codes.open();
   __pipeline_wait_prior(0);
@@ -171,7 +157,6 @@ __global__ void __launch_bounds__(kMostIntegerThreads, 1)
     const Item& item = items[turn];
     int64_t taken = 0;
     if (is_scout && lane_id() == 0) taken = atomicAdd(batch.items_taken, 1);
-    if (is_scout && batch.plan.ahead > 0) find(upcoming, index + batch.plan.ahead);
     int begin = item.begin;
     do {
       CodeTile tile(batch, item, begin);
@@ -180,16 +165,11 @@ __global__ void __launch_bounds__(kMostIntegerThreads, 1)
       tile.send_for_rows(codes, stored);
       stream.start();
       with_alignment(codes.alignment(), [&](auto alignment) {
-        with_bits(stored.format.bits,
-                  [&](auto bits) { tile.start_loading<alignment, bits>(codes); });
+        with_bits(stored.format.bits, [&](auto bits) { tile.load<alignment, bits>(codes); });
       });
       tile.finish_loading(stored);
-      if (begin == item.begin && is_scout) {
-        if (lane_id() == 0) index = gridDim.x + taken;
-        __syncwarp();
-        find(items[turn ^ 1], index);
-      }
-      if (begin == item.begin && batch.plan.ahead > 0) send_for(batch, upcoming, codes);
+      if (begin == item.begin && is_scout)
+        find(items[turn ^ 1], gridDim.x + __shfl_sync(kAllLanes, taken, 0));
       with_size<kStripRows, 2 * kStripRows>(tile.columns(), [&](auto columns) {
 #pragma unroll 1
         for (; !stream.done() && begin < item.end; stream.advance()) {

@@ -66,10 +66,9 @@ class CodeTile {
     scale_ = threadIdx.x < columns() && row < rows_ ? stored.scales[stored_row(row)] : 0;
   }
 
-  // Eight lanes share a row. The codes pass through registers: an asynchronous copy asks the L2
-  // cache anew for each chunk that lands apart from its neighbour.
+  // Eight lanes share a row.
   template <int kAlignment, int kBits>
-  __device__ void start_loading(const ByteRows& codes) const {
+  __device__ void load(const ByteRows& codes) const {
     constexpr int kTurns = 8, kTogether = kAlignment == 16 ? kTurns : 1;
     const int chunks = batch_.plan.steps * kBits / 2, apart = blockDim.x / 8, first = 4 * warp_id();
 #pragma unroll 1
@@ -80,7 +79,8 @@ class CodeTile {
         uint4 words[kTogether];
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
-          const uint32_t stored = __shfl_sync(kAllLanes, looked_up_, 4 * (turn + i) + lane_id() / 8);
+          const uint32_t stored =
+              __shfl_sync(kAllLanes, looked_up_, 4 * (turn + i) + lane_id() / 8);
           words[i] = row_of(i) < rows_ ? codes.chunk<kAlignment>(stored, chunk) : uint4{};
         }
 #pragma unroll
@@ -96,13 +96,13 @@ class CodeTile {
         }
       }
     }
-    __pipeline_commit();
   }
 
   __device__ void start_loading_offset(int list) const {
     const int count = Offset::chunks(batch_.plan.steps);
     for (int i = threadIdx.x; i < count; i += blockDim.x)
       __pipeline_memcpy_async(dynamic_shared<uint4>() + i, batch_.offsets + (list * count + i), 16);
+    __pipeline_commit();
   }
 
   // A thread a column.

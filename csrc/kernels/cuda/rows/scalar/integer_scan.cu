@@ -75,7 +75,8 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
 
   // Only the device knows how long the probed lists are. A query that finds the pool used up is
   // left to the exact scan, so there is room for several times the mean.
-  const int64_t pool = kScratchLimit / 4 * (lists.is_widened() || has_conditions ? 2 : 3) / sizeof(Grade);
+  const int64_t pool =
+      kScratchLimit / 4 * (lists.is_widened() || has_conditions ? 2 : 3) / sizeof(Grade);
   const double padding = lists.nprobe * (kStripRows / kGroupRows);
   const double usual = lists.usual_probes() * (lists.mean_rows() + kStripRows) / kGroupRows,
                most = lists.rows / kGroupRows + padding;
@@ -92,8 +93,6 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
   const int64_t items = (lists.rows / plan.pass.item_rows + lists.count) *
                         ceil_div<int64_t>(plan.batch, plan.pass.item_pairs);
   plan.items = lists.flat() ? 0 : std::min<int64_t>(items, kScratchLimit / 64 / sizeof(Item));
-  plan.stagger = tune("STAGGER", 0);
-  plan.ahead = static_cast<int>(plan.grid.blocks * tune("AHEAD", 4) / 4);
   plan.cycles = is_forced ? 0 : cycles_of(job, work, plan, format, costs, usual);
   return plan.cycles < rival_cycles ? std::optional(plan) : std::nullopt;
 }

@@ -17,13 +17,11 @@ constexpr int kMostIntegerThreads = 4 * kWarpgroup;
 constexpr float kLongestBounded = 0x1p56f;
 
 struct IntegerPlan {
-  int stagger;  // TEMPORARY
   double cycles;
   int steps;
   int tile_rows;
   Grid grid;
   Pass pass;
-  int ahead;  // how many items ahead codes are sent for; 0 for none
   int first_groups;  // that a query scores first
   int step_groups;   // that it scores next, best first, while more than these are left
   int steps_on;      // how often; only conditions, which the bounds ignore, leave so many
