@@ -96,6 +96,7 @@ KV_CACHE = (32_768, 4096, 1024, float16)
 FAISS, TORCH, COMPILED = "Faiss", "torch", "torch.compile"
 CAGRA, CUVS_SQ = "CAGRA", "cuVS IVF-SQ"
 TEXT, TEXT_HIGHER, TEXT_ON_CPU = (Layout(n, codes="SQ", metric="cosine") for n in (2048, 1024, 512))
+NARROW = Layout(1024, 64, 4, refine=12, rotate_to=128)  # one query is bound by what it reads
 LARGE = Layout(4096, 32, nprobe=64)
 
 # fmt: off
@@ -172,8 +173,11 @@ ROWS |= {
     if row.trial is reduce_rows
 }
 ROWS |= {
-    name: cpu(search_at_recall, ("text100k", TEXT_ON_CPU, 0.955, Load(2000, batch, True)), *ratios)
-    for name, batch, ratios in (("C8", 0, (4, 8)), ("C9", 1, (0.8, 1.5)))
+    name: cpu(search_at_recall, ("text100k", layout, 0.955, Load(2000, batch, True)), *ratios)
+    for name, layout, batch, ratios in (
+        ("C8", TEXT_ON_CPU, 0, (4, 8)),
+        ("C9", NARROW, 1, (0.8, 1.5)),
+    )
 }
 ROWS["C10"] = cpu(add_one, ("sift1m", IVF), 0.25, 1)
 ROWS["C11a"] = cpu(quantizer_step, (8192, 128, 1024, 1), 2, 4)

@@ -81,7 +81,9 @@ def test_channels_lie_along_any_axis(device, axis):
     mask = x[..., 0] > 0
     quantized, indices, loss = last(x, mask)
     decoded = layer.decode(indices)
-    assert_same(layer(x.movedim(-1, axis).contiguous(), mask), (decoded, indices, loss))
+    moved = layer(x.movedim(-1, axis).contiguous(), mask)
+    assert_same(moved[:2], (decoded, indices))
+    torch.testing.assert_close(moved[2], loss)  # summed in another order
     assert_same(decoded, quantized.movedim(-1, axis))
 
 
