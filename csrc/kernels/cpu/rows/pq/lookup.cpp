@@ -54,6 +54,10 @@ U8 entries_of(const U8* columns, uint64_t sub, auto bits, const uint8_t* table) 
   return entries;
 }
 
+void prefetch_page(const uint8_t* from) {
+  for (int64_t byte = 0; byte < 4096; byte += kCacheLine) __builtin_prefetch(from + byte, 0, 2);
+}
+
 // As many queries as have room for their tables in the L2 cache.
 int64_t team_size(const Codebook& book) {
   constexpr int64_t kTeamEntries = 1 << 17;
@@ -67,6 +71,7 @@ class LookupScanner final : public Scanner {
                 int64_t rows, std::shared_ptr<const TableSource> source)
       : search_(search),
         book_(stored.codebook),
+        codes_(stored.codes),
         format_(stored.format),
         source_(std::move(source)),
         scorer_(vectors.scorer()),
@@ -77,6 +82,8 @@ class LookupScanner final : public Scanner {
 
   void run(const Scan& scan, Leaders& leaders) override {
     const std::span<Member> team = form_team(scan);
+    // stream_ahead never reaches the first page of a list, which may be all of it.
+    prefetch_page(codes_ + scan.next_row * format_.bytes());
     tally("teams", team.size() > 1 ? 1 : 0);
     for_each_tile(scan, tile_rows_, [&](Rows rows) {
       if (search_.metric == Metric::kCosine) return scan_by_cosine(scan.list, rows, team, leaders);
@@ -230,6 +237,7 @@ class LookupScanner final : public Scanner {
 
   const VectorSearch& search_;
   const Codebook& book_;
+  const uint8_t* codes_;
   CodeFormat format_;
   std::shared_ptr<const TableSource> source_;
   std::unique_ptr<Scorer> scorer_;
