@@ -34,9 +34,9 @@ struct Condition {
 constexpr int kMostConditions = 64;
 
 // The lists that a query probes when its search widens: the shortest run of its best lists, of at
-// least nprobe, in which as many rows pass as its best nprobe lists hold, and no fewer than `k` plus
-// its entries of `exclusion` that are not negative. Rows count as passing if they pass the mask and
-// the conditions. Without such a run it probes all lists.
+// least nprobe, in which as many rows pass as its best nprobe lists hold, and no fewer than `k`
+// plus its entries of `exclusion` that are not negative. Rows count as passing if they pass the
+// mask and the conditions. Without such a run it probes all lists.
 struct Filter {
   std::span<const Condition> conditions;  // in host memory
   Condition exclusion{};                  // kNotIn on the ids; none if its width is 0
