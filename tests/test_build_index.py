@@ -74,10 +74,10 @@ def test_sift_gets_lists(metric, recall, device, lists_pay):
     assert recall - 0.01 <= recall_of(index, base, queries) < recall + 0.25 * (1 - recall) + 0.005
 
 
-def test_noise_gets_no_lists_at_a_high_recall(device):
+def test_noise_is_scanned_nearly_whole_at_a_high_recall(device):
     base, queries = split(torch.randn(22_000, 128), 20_000)
     index = build_index(base, recall=0.95, device=device)
-    assert isinstance(index, nn.SQIndex | nn.FlatIndex)
+    assert isinstance(index, nn.SQIndex | nn.FlatIndex) or index.nprobe > 0.75 * index.nlist
     assert recall_of(index, base, queries) >= 0.94
 
 

@@ -38,6 +38,7 @@ def test_compiled_forward_and_backward_at_any_batch_size(kind, device):
     module, x = module_and_input(kind, device, batch=30)
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(module.requires_grad_(), backend=counter, fullgraph=True, dynamic=True)
+    compilations = set()  # the first call starts over if it must specialise on a float
     for batch in (x[:7], x[:19], x):
         torch.testing.assert_close(
             outputs_and_gradients(compiled, module, batch),
@@ -45,7 +46,8 @@ def test_compiled_forward_and_backward_at_any_batch_size(kind, device):
             rtol=1e-4,
             atol=1e-4,
         )
-    assert counter.frame_count == 1
+        compilations.add(counter.frame_count)
+    assert compilations in ({1}, {2})
 
 
 @pytest.mark.parametrize("kind", ["flat", "ivf-rotate-refine"])

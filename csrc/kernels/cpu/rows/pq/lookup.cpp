@@ -1,5 +1,6 @@
 #include "kernels/cpu/rows/pq/lookup.h"
 
+#include <limits>
 #include <optional>
 #include <vector>
 
@@ -112,19 +113,20 @@ class LookupScanner final : public Scanner {
 
   // The lengths come from one more table, which the team shares.
   void scan_by_cosine(int64_t list, Rows rows, std::span<Member> team, Leaders& leaders) {
-    if (!squares_) squares_.emplace(book_, source_->codewords);
+    constexpr double kNoCeiling = std::numeric_limits<double>::infinity();
+    ByteTable& squares = squares_ ? *squares_ : squares_.emplace(book_, source_->codewords);
     if (std::exchange(squares_list_, list) != list) {
       const Buffer<float> opposite(search_.dim);
       search_.negate_centroid(list, opposite.data());
-      squares_->set(Metric::kL2, opposite.data());
-      squares_->focus(kInfinity);
+      squares.set(Metric::kL2, opposite.data());
+      squares.focus(kNoCeiling);
     }
-    estimate(*squares_, rows, Columns::kToKeep);
+    estimate(squares, rows, Columns::kToKeep);
     const LowerBound square =
-        squares_->cost(1 - sum_error(search_.dim), underflow_error(search_.dim));
+        squares.cost(1 - sum_error(search_.dim), underflow_error(search_.dim));
     lengths_.set(std::ssize(rows), [&](int64_t vector) { return square(estimates_.of[vector]); });
     for (Member& member : team) {
-      member.table.focus(kInfinity);
+      member.table.focus(kNoCeiling);
       estimate(member.table, rows, Columns::kKept);
       lengths_.divide(estimates_, member.table.cost(1, member.query.allowance(member.magnitude)));
       member.query.settle(rows, estimates_, leaders);
