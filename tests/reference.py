@@ -50,6 +50,22 @@ def pq_decode(codes, codebook):
     return codebook[torch.arange(m, device=codes.device), indices].flatten(-2)
 
 
+def pq_attention(
+    queries, key_codes, value_codes, key_codebook, value_codebook, starts, ends, scale=None
+):
+    def decoded(codes, codebooks):
+        heads = [pq_decode(codes[:, head], book.double()) for head, book in enumerate(codebooks)]
+        return torch.stack(heads, 1).repeat_interleave(queries.shape[1] // len(heads), 1)
+
+    logits = queries.double() @ decoded(key_codes, key_codebook).mT
+    logits *= queries.shape[-1] ** -0.5 if scale is None else scale
+    tokens = torch.arange(key_codes.shape[2], device=queries.device)
+    outside = ((tokens < starts[:, None]) | (tokens >= ends[:, None]))[:, None, None]
+    logits = logits.masked_fill(outside, -math.inf)
+    weights = logits.softmax(-1).masked_fill(outside, 0)
+    return weights @ decoded(value_codes, value_codebook), logits.logsumexp(-1)
+
+
 def sq_encode(x, bits=8):
     """In float32, as the choice of a level is. Four bits take the best of eight clippings."""
     x, top = x.float()[..., None, :], 2 ** (bits - 1) - 1

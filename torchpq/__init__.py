@@ -5,6 +5,7 @@ from torchpq._build_index.build import build_index
 from torchpq._faiss import from_faiss, to_faiss
 from torchpq._kmeans import kmeans
 from torchpq._library import build_info, library_path
+from torchpq._ops.attention import pq_attention
 from torchpq._ops.codec import (
     adc_scan,
     adc_table,
@@ -35,6 +36,7 @@ __all__ = [
     "lsh_encode",
     "nn",
     "pack_codes",
+    "pq_attention",
     "pq_decode",
     "pq_encode",
     "pq_search",

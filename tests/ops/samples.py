@@ -15,6 +15,7 @@ OPS = [
     "_centroid_means", "_probe_and_search", "sq_encode", "sq_decode", "_search_pq_codes",
     "_search_points", "_search_scalar_codes", "_search_bits", "_refine", "_normalize", "_rotate",
     "_count_pq_codes", "_count_points", "_count_scalar_codes", "_count_bits", "_residuals",
+    "pq_attention",
 ]  # fmt: skip
 # These take no batch, and some write in place. test_storage.py has them.
 STORAGE_OPS = ["_map_ids", "_find_ids", "_lists_of", "_place_rows", "_vacate_rows", "_write_rows"]
@@ -28,6 +29,8 @@ def sample(op, device, size="few", draw=integers):
     if op.startswith("_count_"):
         return _count_sample(op, device, size, draw)
     batch, rows = SIZES[size]
+    if op == "pq_attention":
+        return _attention_sample(device, batch // 4, rows, draw)
     if size == "many" and op in ("pq_encode", "_assign", "_centroid_means"):
         batch = 20_000 if device == "cuda" else 1000
     x, codebook = draw(batch, DIM), draw(M, 2**BITS, DSUB)
@@ -122,6 +125,20 @@ def _count_sample(op, device, size, draw):
         for name, x in search.items()
         if name != "refine" and not name.startswith("vector")
     )
+
+
+def _attention_sample(device, queries, tokens, draw):
+    batch, heads = 4, 2
+    arguments = {
+        "queries": draw(batch, 2 * heads, queries, DIM),
+        "key_codes": random_bytes(batch, heads, tokens, M),
+        "value_codes": random_bytes(batch, heads, tokens, 2),
+        "key_codebook": draw(heads, M, 2**BITS, DSUB),
+        "value_codebook": draw(heads, 3, 32, 2),
+        "starts": torch.randint(9, (batch,)),
+        "ends": tokens - torch.randint(99, (batch,)),
+    }
+    return {name: x.to(device) for name, x in arguments.items()} | {"scale": 0.125}
 
 
 def tensors_in(arguments):

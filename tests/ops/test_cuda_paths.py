@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ from ops.filters import KINDS, SHAPES
 from ops.inputs import METRICS
 from ops.scans import cuda_scan
 from ops.searches import Search, check_probe_and_search, check_search
+from ops.test_attention import Attention, check_attention
 from ops.test_codec import Codec
 from ops.test_hamming import Hamming
 from ops.test_index_searches import ROWS, check_index_search
@@ -227,6 +229,13 @@ for dtype in (torch.int32, torch.int64):
 path("fastest", storage.test_rows_of_any_columns_are_written, 40, True)
 for check in (storage.test_lists_of, storage.test_place_rows, storage.test_vacate_rows):
     path("fastest", check, 37, 300)
+
+for dtype in FLOATS[1:]:
+    for dim, dsub, group in product((64, 128), (2, 4, 8), (3, 7)):
+        case = Attention(101, dim // dsub, dsub, group, dtype=dtype)
+        path("fastest", check_attention, case, shows=["in_fragments"])
+for case in (Attention(101, 35, 4), Attention(20, 5, 3, bits=6, dtype=torch.float16)):
+    path("fastest", check_attention, case, shows=["in_float32"])
 
 
 def follow(name):

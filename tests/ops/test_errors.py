@@ -11,6 +11,7 @@ from ops.test_index_searches import INDEX_SEARCHES
 SEARCHES = ["knn", "pq_search", "ivfpq_search", "hamming_topk", "_probe_and_search"]
 SEARCHES += INDEX_SEARCHES
 SCALAR = ["sq_encode", "sq_decode", "_search_scalar_codes"]
+ATTENTION = ["pq_attention"]
 REFINING = ["_search_pq_codes", "_search_bits", "_refine"]
 WITH_CODEBOOK = ["pq_encode", "pq_decode", "adc_table", "pq_search", "ivfpq_search"]
 WITH_CODES = ["pq_decode", "unpack_codes", "adc_scan", "pq_search", "ivfpq_search"]
@@ -60,6 +61,16 @@ FAULTS = [
     (SCALAR[1:], "scales", lambda x: x[1:], "scales must have one entry for each row of codes"),
     (["sq_decode"], "dim", lambda _: 0, "dim must be 1 to .* got 0"),
     (["sq_encode"], "x", lambda x: x[:, :0], r"x must .* D >= 1, got float32 \[4, 0\]"),
+    (ATTENTION, "queries", lambda x: x[:, :3], r"queries must have a multiple of 2 .*\[4, 3, 1"),
+    (ATTENTION, "queries", lambda x: x[..., 1:], r"queries must .* of 16 .*\[4, 4, 1, 15\]"),
+    (ATTENTION, "key_codes", lambda x: x[1:], r"key_codes must .*\[4, 2, 300, 4\], got .*\[3, 2"),
+    (ATTENTION, "key_codes", lambda x: x[..., 1:], r"key_codes must .* got .*\[4, 2, 300, 3\]"),
+    (ATTENTION, "value_codes", lambda x: x[:, :, 1:], r"value_codes must .* got .*\[4, 2, 299"),
+    (ATTENTION, "key_codebook", lambda x: x[:0], r"key_codebook must .* H >= 1, got"),
+    (ATTENTION, "value_codebook", lambda x: x[:1], r"value_codebook must .* H = 2 .* got"),
+    (ATTENTION, "value_codebook", lambda x: x[:, :, 1:], r"value_codebook must .*2\*\*bits"),
+    (ATTENTION, "ends", lambda x: x[1:], r"ends must .* of 4 .* int64 \[3\]"),
+    (ATTENTION, "scale", lambda _: float("nan"), "scale must be finite, got nan"),
     (["hamming_topk"], "queries", lambda x: x[:, 1:], r"queries must .* of 4 .* uint8 \[4, 3\]"),
     (["hamming_topk"], "codes", torch.Tensor.char, r"got int8.*\(codes.short\(\) \+ 128\).byte"),
 ]
@@ -104,6 +115,10 @@ def test_batches_that_do_not_broadcast(device):
         ("ivfpq_search", "list_starts", 301),
         ("ivfpq_search", "list_ends", -1),
         ("ivfpq_search", "list_ends", 301),
+        ("pq_attention", "starts", -1),
+        ("pq_attention", "starts", 301),
+        ("pq_attention", "ends", -1),
+        ("pq_attention", "ends", 301),
         ("pack_codes", "indices", 32),
         ("pack_codes", "indices", -1),
     ],

@@ -25,12 +25,16 @@ from ops.samples import (
     sample,
     tensors_in,
 )
+from ops.test_attention import assert_attention
 
 SLACK = {"_centroid_means": 1e-6, "_normalize": 1e-6}  # They divide.
+OWN_LEADING = "adc_scan", "_centroid_means", "pq_attention"
 
 
 def assert_as_reference(op, arguments):
     __tracebackhide__ = True
+    if op == "pq_attention":
+        return assert_attention(call(op, arguments), list(arguments.values()))
     assert_within(call(op, arguments), call(op, arguments, reference), SLACK.get(op, 0))
 
 
@@ -74,7 +78,7 @@ def test_dtypes_mix_freely(op, first, backend):
 
 
 @pytest.mark.parametrize("leading", [(), (2, 2), (1, 4, 1), (0,), (3, 0)], ids=str)
-@pytest.mark.parametrize("op", [op for op in OPS if op not in ("adc_scan", "_centroid_means")])
+@pytest.mark.parametrize("op", [op for op in OPS if op not in OWN_LEADING])
 def test_leading_dimensions(op, leading, device):
     def reshaped(x):
         return x[: torch.Size(leading).numel()].reshape((*leading, *x.shape[1:]))

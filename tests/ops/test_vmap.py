@@ -21,7 +21,14 @@ def calls(device):
             queries, probes, x[0, :2], codebook, codes[0], bounds[:-1], bounds[1:], 3
         )
 
+    def pq_attention(queries, codes, codebook):
+        tokens, books = codes[None, None], codebook[None]
+        return torchpq.pq_attention(
+            queries[None, None], tokens, tokens, books, books, bounds[1:2], bounds[2:]
+        )
+
     return {
+        "pq_attention": (pq_attention, x, codes, codebook),
         "l2norm": (torchpq.l2norm, x),
         "argmax": (torchpq.argmax, x),
         "lsh_encode": (torchpq.lsh_encode, x),

@@ -3,10 +3,12 @@
 A layout is a dtype and sizes. A size has the value that it had where it first came, or follows from
 others; ``_`` is any. ``...`` stands for leading dimensions that are the same everywhere, ``...?``
 for those or none, and ``*`` for ones that broadcast. The layout of a list holds for each tensor.
-An output of "float" has the dtype of the first such input, and "real" at least float32. A
-"distance" is int32, or float32 once refined.
+A primed size is that of a second codebook. An output of "float" has the dtype of the first argument
+if that is one, or else of the first such layout, and "real" at least float32. A "distance" is
+int32, or float32 once refined.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -26,12 +28,15 @@ _DTYPES = {
 }
 _DERIVED: dict[str, Callable[[dict[str, Any]], Any]] = {
     "M * dsub": lambda sizes: sizes["M"] * sizes["dsub"],
+    "M' * dsub'": lambda sizes: sizes["M'"] * sizes["dsub'"],
+    "G * H": lambda sizes: sizes["G * H"] // sizes["H"] * sizes["H"],
     "W / M": lambda sizes: sizes["W"] // sizes["M"],
     "ceil(M * bits / 8)": lambda sizes: (sizes["M"] * sizes["bits"] + 7) // 8,
+    "ceil(M' * bits' / 8)": lambda sizes: (sizes["M'"] * sizes["bits'"] + 7) // 8,
     SCALAR_BYTES: lambda sizes: (sizes["D"] * sizes["bits"] + 7) // 8,
     "ceil(W / 8)": lambda sizes: (sizes["W"] + 7) // 8,
 }
-_NOT_EMPTY = "B", "C", "D", "M", "Q", "dsub"
+_NOT_EMPTY = "B", "C", "D", "H", "M", "M'", "Q", "dsub", "dsub'"
 _RANGES = {
     **dict.fromkeys(("k", "nprobe", "count", "refine"), (0, None)),
     **dict.fromkeys(("m", "dim"), (1, 2**31 - 1)),
@@ -65,6 +70,8 @@ class FakeCall:
                 self.check(
                     holds, name, f"{lowest} to {highest}" if highest else "at least 0", value
                 )
+        if isinstance(scale := arguments.get("scale"), float):
+            self.check(math.isfinite(scale), "scale", "finite", scale)
         metric = arguments.get("metric", "l2")
         is_of_index = "vectors" in arguments
         is_known = metric in ("l2", "ip") or (is_of_index and metric == "cosine")
@@ -87,7 +94,8 @@ class FakeCall:
         spare = x.dim() - len(layout.sizes)
         has_rank = spare >= 0 if layout.leading else spare == 0
         self.check(has_rank and x.dtype in layout.dtypes, name, layout.text, x)
-        self.sizes.setdefault(layout.dtype, x.dtype)
+        if name == self.first_name or layout.dtype not in self.sizes:
+            self.sizes[layout.dtype] = x.dtype
         leading = self.sizes.setdefault(layout.leading or "", x.shape[:spare])
         if layout.leading == "*":
             self.sizes["*"] = torch.broadcast_shapes(leading, x.shape[:spare])
@@ -104,8 +112,8 @@ class FakeCall:
             self.check(size == self._size(symbol), name, f"{layout.text} to fit the others", x)
             if symbol in _NOT_EMPTY:
                 self.check(size >= 1, name, f"{layout.text} with {symbol} >= 1", x)
-            elif symbol == "K":  # int() fixes it, as its logarithm has no symbolic form
-                bits = self.sizes["bits"] = int(size).bit_length() - 1
+            elif symbol in ("K", "K'"):  # int() fixes it, as its logarithm has no symbolic form
+                bits = self.sizes[symbol.replace("K", "bits")] = int(size).bit_length() - 1
                 wanted = f"{layout.text} with K = 2**bits and bits 1 to 16"
                 self.check(1 <= bits <= 16 and int(size) == 2**bits, name, wanted, x)
 

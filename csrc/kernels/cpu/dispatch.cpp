@@ -4,6 +4,7 @@
 #include <atomic>
 #include <stdexcept>
 
+#include "kernels/attention.h"
 #include "kernels/build_info.h"
 #include "kernels/codec.h"
 #include "kernels/rowwise.h"
@@ -87,6 +88,7 @@ TORCHPQ_DISPATCH(map_ids, MapIds)
 TORCHPQ_DISPATCH(normalize, Normalize)
 TORCHPQ_DISPATCH(pack_codes, PackCodes)
 TORCHPQ_DISPATCH(place_rows, PlaceRows)
+TORCHPQ_DISPATCH(pq_attention, PqAttention)
 TORCHPQ_DISPATCH(pq_decode, PqDecode)
 TORCHPQ_DISPATCH(pq_encode, PqEncode)
 TORCHPQ_DISPATCH(refine, Refinement)

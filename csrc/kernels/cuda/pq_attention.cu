@@ -1,0 +1,10 @@
+#include "kernels/cuda/attention/spans.cuh"
+
+namespace torchpq {
+
+void pq_attention(CudaContext& context, const PqAttention& args) {
+  if (cuda::fits_fragments(args)) return cuda::attend_in_fragments(context, args);
+  cuda::attend_in_float32(context, args);
+}
+
+}  // namespace torchpq

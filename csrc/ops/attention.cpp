@@ -1,0 +1,97 @@
+#include "kernels/attention.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <cmath>
+
+#include "ops/backends.h"
+#include "ops/code_arguments.h"
+
+namespace torchpq::ops {
+namespace {
+
+// The CPU computes in float32 alone, while on CUDA a conversion would be a launch of its own.
+template <class Backend>
+Floats operand(Call& call, const char* name, const Tensor& tensor) {
+  if constexpr (std::is_same_v<Backend, Cuda>) return call.floats(name, tensor);
+  return {call.float32(name, tensor), Dtype::kFloat32};
+}
+
+// `leading` is [B, H, N].
+template <class Backend>
+CodedTokens coded_tokens(Call& call, const std::string& side, const Tensor& codes,
+                         const Tensor& codebook, Shape leading) {
+  const std::string codes_name = side + "_codes";
+  const std::string book_name = side + "_codebook";
+  call.check(codebook.dim() == 4 && codebook.size(0) == leading[1] && codebook.size(3) >= 1,
+             book_name, " must have shape [H, M, K, dsub] with H = ", leading[1],
+             " and dsub >= 1, got ", Described{codebook});
+  const CodeFormat format = code_format(call, book_name.c_str(), codebook, 1);
+  leading.push_back(format.bytes());
+  call.check(shape_of(codes) == leading, codes_name,
+             " must have shape [B, H, N, ceil(M * bits / 8)] = [", leading[0], ", ", leading[1],
+             ", ", leading[2], ", ", leading[3], "], got ", Described{codes});
+  return {call.bytes(codes_name.c_str(), codes), format,
+          operand<Backend>(call, book_name.c_str(), codebook), codebook.size(3)};
+}
+
+const int64_t* bounds(Call& call, const char* name, const Tensor& tensor, int64_t batch) {
+  call.check_dims(name, tensor, 1, "[B]");
+  call.check_width(name, tensor, batch, "the B of queries");
+  return call.int64(name, tensor);
+}
+
+template <class Backend>
+std::tuple<Tensor, Tensor> pq_attention(const Tensor& queries, const Tensor& key_codes,
+                                        const Tensor& value_codes, const Tensor& key_codebook,
+                                        const Tensor& value_codebook, const Tensor& starts,
+                                        const Tensor& ends, std::optional<double> scale) {
+  Call call("pq_attention", "queries", queries);
+  call.check_dims("queries", queries, 4, "[B, Hq, Q, D]");
+  call.check_dims("key_codes", key_codes, 4, "[B, H, N, ceil(M * bits / 8)]");
+  call.check(key_codebook.dim() == 4 && key_codebook.size(0) >= 1,
+             "key_codebook must have shape [H, M, K, dsub] with H >= 1, got ",
+             Described{key_codebook});
+  const int64_t batch = queries.size(0);
+  const int64_t heads = key_codebook.size(0);
+  const Shape leading{batch, heads, key_codes.size(2)};
+  call.check(queries.size(1) % heads == 0, "queries must have a multiple of ", heads,
+             " heads (the H of key_codebook), got ", Described{queries});
+  const CodedTokens keys = coded_tokens<Backend>(call, "key", key_codes, key_codebook, leading);
+  const CodedTokens values =
+      coded_tokens<Backend>(call, "value", value_codes, value_codebook, leading);
+  call.check_width("queries", queries, keys.dim(), "key_codebook's M * dsub");
+  const auto factor = static_cast<float>(scale.value_or(1 / std::sqrt(keys.dim())));
+  call.check(std::isfinite(factor), "scale must be finite, got ", factor);
+
+  const Floats rows = operand<Backend>(call, "queries", queries);
+  const bool is_widened = rows.dtype == Dtype::kFloat32;
+  const Shape shape = with_last(queries, {values.dim()});
+  const Tensor output = call.empty(shape, is_widened ? ScalarType::Float : queries.scalar_type());
+  const Tensor lse = call.empty(with_last(queries, {}), ScalarType::Float);
+  const PqAttention args{rows,
+                         batch,
+                         heads,
+                         queries.size(1) / heads * queries.size(2),
+                         leading[2],
+                         keys,
+                         values,
+                         bounds(call, "starts", starts, batch),
+                         bounds(call, "ends", ends, batch),
+                         factor,
+                         output.mutable_data_ptr(),
+                         output_data<float>(lse)};
+  if (lse.numel() > 0) run<Backend>(call, torchpq::pq_attention, args);
+  if (output.scalar_type() == queries.scalar_type()) return {output, lse};
+  Tensor narrow = call.empty(shape, queries.scalar_type());
+  torch::stable::copy_(narrow, output);
+  return {narrow, lse};
+}
+
+TORCHPQ_REGISTER(pq_attention,
+                 "(Tensor queries, Tensor key_codes, Tensor value_codes, Tensor key_codebook, "
+                 "Tensor value_codebook, Tensor starts, Tensor ends, float? scale=None) -> "
+                 "(Tensor, Tensor)")
+
+}  // namespace
+}  // namespace torchpq::ops
