@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from torch import bfloat16, float16, float32
 
+from benchmarks.attention import CUDNN, attention_step
 from benchmarks.changes import add_one, reconstruct_some, replace_some
 from benchmarks.contenders import Load
 from benchmarks.data import FLAT, IVF, Layout
@@ -138,6 +139,10 @@ ROWS = {
               limits={"peak_bytes": 2**29}),
     "V3": gpu(quantizer_step, (24_000, 128, 1024, 8), 2.0, 1.0, {PEER: 16.0}),
     "V4": gpu(quantizer_step, (4096, 32, 256, 3), 1.0, 0.4, {PEER: 6.03}),
+    "K1": gpu(attention_step, (1, 131_072), 0.055, 0.03, {CUDNN: 0.18}),
+    "K2": gpu(attention_step, (8, 32_768), 0.085, 0.055, {CUDNN: 0.351}),
+    "K3": gpu(attention_step, (64, 4096), 0.085, 0.055, {CUDNN: 0.35}),
+    "K4": gpu(attention_step, (1, 8192), 0.015, 0.01, {CUDNN: 0.0119}),
     "E1": gpu(encode, CODEC_1, 2.3, 1.2, {COMPILED: 23.3}),
     "E2": gpu(encode, CODEC_2, 10, 5, {TORCH: 203}),
     "E3": gpu(encode, KV_CACHE, 2.4, 1.2, {COMPILED: 19.6}),
@@ -182,3 +187,4 @@ ROWS |= {
 ROWS["C10"] = cpu(add_one, ("sift1m", IVF), 0.25, 1)
 ROWS["C11a"] = cpu(quantizer_step, (8192, 128, 1024, 1), 2, 4)
 ROWS["C11b"] = cpu(quantizer_step, (3000, 128, 1024, 8), 2, 4)
+ROWS["C12"] = cpu(attention_step, (1, 32_768), 1, 2)

@@ -13,6 +13,7 @@ from benchmarks import baselines, corpora, data, failures, measure
 from benchmarks.data import FLAT, IVF, Corpus, Index, Layout
 from benchmarks.filtered import shares
 from benchmarks.high_recall import choices, frontier
+from benchmarks.kv_cache import generate, perplexity
 from benchmarks.trials import check_search
 
 Result = dict[str, Any]
@@ -264,12 +265,12 @@ def tuning(device: str) -> Iterator[tuple[str, Result]]:
 STUDIES = {
     study.__name__: study
     for study in (sweep, scalars, stress, scale, curves, frontier, tuning, choices, shares)
-}
+} | {study.__name__: study for study in (perplexity, generate)}
 
 
 def print_study(name: str, result: Result) -> None:
     times = " ".join(f"{size}:{point['ms']:.3g}" for size, point in result["points"].items())
-    print(f"{name} (ms) {times}  {result.get('note', '')}")
+    print(f"{name} {times and '(ms) ' + times}  {result.get('note', '')}")
     for line in result.get("table", ()):
         print(f"  {line}")
     if result.get("violations"):

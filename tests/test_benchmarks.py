@@ -13,10 +13,12 @@ import torchpq
 pytest.importorskip("cv2")
 from benchmarks import __main__ as command
 from benchmarks import (
+    attention,
     contenders,
     data,
     filtered,
     high_recall,
+    kv_cache,
     measure,
     peers,
     studies,
@@ -36,6 +38,7 @@ TINY = {
     "hamming": (trials.hamming, (500, 64, 9, 5)),
     "encode": (trials.encode, (600, 16, 4, torch.float32)),
     "decode": (trials.decode, (600, 16, 4, torch.float16)),
+    "attention": (attention.attention_step, (2, 128)),
     "l2norm": (trials.reduce_rows, ("l2norm", 9, 100, torch.float16)),
     "argmax": (trials.reduce_rows, ("argmax", 9, 100, torch.float32)),
 }
@@ -98,6 +101,14 @@ def test_a_quantizers_step_is_checked_and_held_to_its_memory(run, device, monkey
     results = run("V1", "V2")[1]
     assert (results["V1"]["verdict"], results["V2"]["verdict"]) == ("met", "LIMIT")
     assert bool(results["V1"]["ratio"]) == bool(find_spec("vector_quantize_pytorch"))
+
+
+def test_generate_is_timed_with_both_caches(run, device, monkeypatch):
+    pytest.importorskip("transformers")
+    sizes = dict.fromkeys(kv_cache.LLAMA_3_8B, 2) | {"hidden_size": 16, "vocab_size": 50}
+    monkeypatch.setitem(kv_cache.STEP_WORK, device, (sizes, [(2, 100)]))
+    status, results = run("generate")
+    assert (status, list(results["generate 2 x 100"]["points"])) == (0, ["sdpa", "torchpq"])
 
 
 def test_a_name_selects_no_longer_number():

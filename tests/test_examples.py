@@ -36,9 +36,10 @@ def test_train_retriever():
 
 
 def test_kv_cache():
-    perplexities = run("kv_cache", "--model distilbert/distilgpt2 --window 128 --windows 4")
-    assert perplexities[4] == pytest.approx(perplexities[32], rel=0.1)
-    assert perplexities[4] < perplexities[1]
+    arguments = "--model distilbert/distilgpt2 --fit 2048 --context 600"
+    stock, coded = run("kv_cache", arguments).values()
+    assert coded["perplexity"] == pytest.approx(stock["perplexity"], rel=0.05)
+    assert coded["bytes"] < stock["bytes"] / 5
 
 
 def test_shortlist():

@@ -4,6 +4,7 @@ from torchpq.nn._indexes.kinds.hamming import HammingIndex
 from torchpq.nn._indexes.kinds.points import FlatIndex, IVFFlatIndex
 from torchpq.nn._indexes.kinds.pq import IVFPQIndex, PQIndex
 from torchpq.nn._indexes.kinds.scalar import IVFSQIndex, SQIndex
+from torchpq.nn._layers.kv_codec import KVCodec
 from torchpq.nn._layers.pq_embedding import PQEmbedding
 from torchpq.nn._layers.product_quantizer import ProductQuantizer
 from torchpq.nn._layers.shortlist_linear import ShortlistLinear
@@ -16,6 +17,7 @@ __all__ = [
     "IVFFlatIndex",
     "IVFPQIndex",
     "IVFSQIndex",
+    "KVCodec",
     "PQEmbedding",
     "PQIndex",
     "ProductQuantizer",
