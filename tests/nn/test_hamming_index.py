@@ -1,8 +1,10 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
 
-from torchpq.nn import HammingIndex
+from torchpq.nn import HammingIndex, from_state_dict
 
 
 def test_ubinary_codes_give_the_distances_of_faiss(device):
@@ -65,3 +67,22 @@ def test_reconstruct_returns_the_codes(device):
     assert index.reconstruct([[9], [-1]]).tolist() == [[codes[2].tolist()], [[0, 0]]]
     with pytest.raises(ValueError, match="id 1 is not in the index"):
         index.reconstruct([1])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("dim", [13, 64])
+def test_the_little_bit_order_is_kept_by_every_copy(device, dim):
+    x, index = torch.randn(30, dim, device=device), HammingIndex(dim, bit_order="little").to(device)
+    codes = np.packbits(x.cpu().numpy() > 0, axis=-1, bitorder="little")
+    assert index.reconstruct(index.add(x)).tolist() == codes.tolist()
+    state = index.state_dict()
+    for twin in (
+        from_state_dict(state),
+        pickle.loads(pickle.dumps(index)),
+        torch.jit.script(index),
+    ):
+        torch.testing.assert_close(twin(x), index(codes))
+    with pytest.raises(RuntimeError, match="it has bit_order='little'"):
+        HammingIndex(dim).load_state_dict(state)
+    with pytest.raises(RuntimeError, match="it has bit_order='big'"):
+        index.load_state_dict(HammingIndex(dim).state_dict())

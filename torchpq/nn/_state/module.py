@@ -77,12 +77,12 @@ class Module(CheckpointKeys):
     # Settings.
 
     def _settings(self) -> dict[str, Any]:
-        """As the constructor takes them and a state holds them: without empty optional ones."""
+        """As the constructor takes them and a state holds them: less optional defaults."""
         values = {name: getattr(self, name) for name in self._SETTINGS}
         return {
             name: dict(value) if isinstance(value, Mapping) else value
             for name, value in values.items()
-            if not self._SETTINGS[name].is_optional or value
+            if not self._SETTINGS[name].is_left_out(value)
         }
 
     def _plain_settings(self) -> dict[str, Any]:

@@ -19,10 +19,13 @@ class Setting:
     may_change: Callable[[Any], bool] = lambda value: False  # from and to values that pass this
     follows_state: bool = False  # fixed, except that a load takes it from the state
     since: int = 1  # the first format version that has it; an older state means the default
-    is_optional: bool = False  # a state leaves it out where it is empty
+    is_optional: bool = False  # a state leaves it out where it has its default
     takes_none: bool = False  # although that is not its default
     as_text: Callable[[Any], str] = str  # for uint8; `checked` takes that text too
     default: Any = inspect.Parameter.empty
+
+    def is_left_out(self, value: Any) -> bool:
+        return self.is_optional and value == self.checked("", self.default)
 
 
 def integer(lowest: int, highest: int | None = None, **others: Any) -> Setting:
@@ -47,16 +50,14 @@ def _integer_or_none(lowest: int, **others: Any) -> Setting:
     return Setting(torch.int64, checked, **others)
 
 
-def _checked_metric(name: str, value: Any) -> str:
-    if value not in ("l2", "ip", "cosine"):
-        raise ValueError(f'{name} must be "l2", "ip" or "cosine", got {value!r}')
-    return str(value)
+def _one_of(*words: str, **others: Any) -> Setting:
+    def checked(name: str, value: Any) -> str:
+        if value not in words:
+            first = ", ".join(f'"{word}"' for word in words[:-1])
+            raise ValueError(f'{name} must be {first} or "{words[-1]}", got {value!r}')
+        return str(value)
 
-
-def _checked_distance(name: str, value: Any) -> str:
-    if value not in ("l2", "cosine"):
-        raise ValueError(f'{name} must be "l2" or "cosine", got {value!r}')
-    return str(value)
+    return Setting(torch.uint8, checked, **others)
 
 
 def _checked_decay(name: str, value: Any) -> float | None:
@@ -133,7 +134,8 @@ RefineBits = Annotated[int, _either(16, 8, since=2)]
 Width = Annotated[int | None, _integer_or_none(1, since=2)]
 Flag = Annotated[bool, Setting(torch.bool, lambda _, value: bool(value))]
 Switch = Annotated[bool, Setting(torch.bool, lambda _, value: bool(value), lambda _: True, since=2)]
-Metric = Annotated[str, Setting(torch.uint8, _checked_metric)]
+Metric = Annotated[str, _one_of("l2", "ip", "cosine")]
+BitOrder = Annotated[str, _one_of("big", "little", since=2, is_optional=True)]
 Weight = Annotated[float, Setting(torch.float64, _checked_weight, lambda _: True)]
 Fields = Annotated[
     Mapping[str, torch.dtype] | None,
@@ -141,7 +143,7 @@ Fields = Annotated[
 ]
 Row = Annotated[int | None, _integer_or_none(0)]
 Axis = Annotated[int, integer(-64, 63)]
-Distance = Annotated[str, Setting(torch.uint8, _checked_distance)]
+Distance = Annotated[str, _one_of("l2", "cosine")]
 Decay = Annotated[
     float | None, Setting(torch.float64, _checked_decay, lambda it: it is not None, takes_none=True)
 ]

@@ -15,7 +15,7 @@ from torchpq.nn._indexes.members import Member
 from torchpq.nn._indexes.refinement import center_near
 from torchpq.nn._indexes.vector_index import VectorIndex
 from torchpq.nn._state.module import public
-from torchpq.nn._state.settings import Fields, Refine, RefineBits, Results, Size, integer
+from torchpq.nn._state.settings import BitOrder, Fields, Refine, RefineBits, Results, Size, integer
 
 
 @public
@@ -33,9 +33,13 @@ class HammingIndex(VectorIndex):
             then float32 inner products, descending.
         refine_bits: 16 or 8, for each dimension of those vectors.
         fields: The name and dtype, int64 or float32, of each value to store with a vector.
+        bit_order: Where in a byte the first of its eight signs goes: ``"big"`` as in
+            ``numpy.packbits``, or ``"little"`` as in Faiss's ``real_to_binary``.
     """
 
+    __constants__ = [*VectorIndex.__constants__, "bit_order"]  # noqa: RUF012
     hash_bits: int
+    bit_order: str
     center = Member()
 
     def __init__(
@@ -47,6 +51,7 @@ class HammingIndex(VectorIndex):
         refine: Refine = 0,
         refine_bits: RefineBits = 16,
         fields: Fields = None,
+        bit_order: BitOrder = "big",
     ) -> None:
         hash_bits = dim if hash_bits is None else hash_bits
         super().__init__(locals(), needs_fit=False)
@@ -103,7 +108,13 @@ class HammingIndex(VectorIndex):
         return name == "center" or super()._keeps_dtype(name)
 
     def _encode(self, x: Tensor) -> dict[str, Tensor]:
-        return {"codes": x if x.dtype == torch.uint8 else torch.ops.torchpq.lsh_encode(x.detach())}
+        if x.dtype == torch.uint8:
+            return {"codes": x}
+        x = x.detach()
+        if self.bit_order == "little":
+            x = torch.nn.functional.pad(x, [0, 8 * self._code_bytes - self.hash_bits])
+            x = x.unflatten(-1, [self._code_bytes, 8]).flip(-1).flatten(-2)
+        return {"codes": torch.ops.torchpq.lsh_encode(x)}
 
     def _scan(
         self, queries: Tensor, k: int, scope: Scope | None, refine: int
