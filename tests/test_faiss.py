@@ -1,34 +1,27 @@
 """Indexes move to and from Faiss and find the same neighbours."""
 
 import gc
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 
 import torchpq
+from faiss_indexes import DIM, IDS, IP, L2, QUERIES, ROWS, X, faiss, trained
+from manual import ROOT
 from nn.helpers import decoded_rows
-from torchpq.nn import HammingIndex, IVFPQIndex, PQIndex, ProductQuantizer
-
-faiss = pytest.importorskip("faiss")
-L2, IP = faiss.METRIC_L2, faiss.METRIC_INNER_PRODUCT
-DIM, ROWS = 16, 1500
-RNG = np.random.default_rng(0)
-X, QUERIES = (RNG.standard_normal((n, DIM), dtype=np.float32) for n in (ROWS, 30))
-IDS = RNG.permutation(10 * ROWS)[:ROWS] + 2**40
-
-
-def trained(description, metric=L2):
-    index = faiss.index_factory(DIM, description, metric)
-    layer = index
-    while hasattr(layer, "index"):
-        for step in range(layer.chain.size() if hasattr(layer, "chain") else 0):
-            transform = faiss.downcast_VectorTransform(layer.chain.at(step))
-            if isinstance(transform, faiss.OPQMatrix):
-                transform.niter, transform.niter_pq_0 = 2, 2  # Its defaults take seconds.
-        layer = faiss.downcast_index(layer.index)
-    index.train(X)
-    return index
+from torchpq.nn import (
+    FlatIndex,
+    HammingIndex,
+    IVFFlatIndex,
+    IVFPQIndex,
+    IVFSQIndex,
+    PQIndex,
+    ProductQuantizer,
+    SQIndex,
+)
 
 
 def by_true_cosine(module, scores, ids):
@@ -97,13 +90,46 @@ def test_to_faiss_and_back(nlist, metric, rotate):
         assert_same_neighbours(ours, index)
 
 
-def test_a_rotation_to_the_same_width_converts():
-    module = PQIndex(DIM, 4, 4, rotate_to=DIM).fit(X)
-    module.add(X)
-    assert_same_neighbours(module, torchpq.to_faiss(module))
+@pytest.mark.parametrize("metric", ["l2", "ip", "cosine"])
+@pytest.mark.parametrize(
+    ("kind", "arguments", "options"),
+    [
+        (FlatIndex, (), {}),
+        (FlatIndex, (), {"dtype": torch.float16}),
+        (FlatIndex, (), {"dtype": torch.bfloat16}),
+        (IVFFlatIndex, (12,), {"nprobe": 3}),
+        (IVFFlatIndex, (12,), {"nprobe": 3, "dtype": torch.float16}),
+        (IVFFlatIndex, (12,), {"nprobe": 3, "dtype": torch.bfloat16}),
+        (PQIndex, (4, 4), {"rotate_to": 8}),
+        (PQIndex, (4, 4), {"rotate_to": DIM}),
+        (IVFPQIndex, (12, 5, 4), {"nprobe": 3, "rotate_to": 20}),
+        (PQIndex, (4, 4), {"refine": 400, "refine_bits": 8}),
+        (IVFPQIndex, (12, 4, 4), {"nprobe": 3, "refine": 400, "rotate_to": 8}),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_whole_vectors_other_widths_and_refinement_go_to_faiss(kind, arguments, options, metric):
+    module = kind(DIM, *arguments, metric=metric, **options).fit(X[:200])
+    module.add(X, IDS)
+    module.remove(IDS[::7])
+    index = torchpq.to_faiss(module)
+    gc.collect(1)  # The index must own its parts.
+    scores, ids = module(QUERIES, 8)
+    their_scores, their_ids = map(torch.from_numpy, index.search(QUERIES, 8))
+    if metric != "cosine" or module.refine > 0:  # or else Faiss does not divide by the lengths
+        assert torch.equal(their_ids, ids) or kind is PQIndex  # whose few codes tie
+        if module._width < DIM and metric == "l2" and module.refine == 0:
+            scores, their_scores = scores.diff(), their_scores.diff()
+        torch.testing.assert_close(their_scores, scores, rtol=1e-4, atol=1e-4)
+
+    back = torchpq.from_faiss(faiss.deserialize_index(faiss.serialize_index(index)))
+    assert (type(back), back.metric, back.refine) == (kind, metric, module.refine)
+    assert getattr(back, "dtype", None) == getattr(module, "dtype", None)
+    torch.testing.assert_close(back.reconstruct(ids), module.reconstruct(ids))
+    torch.testing.assert_close(back(QUERIES)[0], module(QUERIES)[0], rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("description", ["PQ4x5np", "IVF12,PQ4x5np"])
+@pytest.mark.parametrize("description", ["PQ4x5np", "IVF12,PQ4x5np", "SQfp16", "IVF12,Flat"])
 def test_an_empty_index_converts_and_both_then_add_alike(description):
     module = torchpq.from_faiss(trained(description))
     index = torchpq.to_faiss(module)
@@ -126,39 +152,45 @@ def test_binary(own_ids):
 
 
 @pytest.mark.parametrize(
-    ("description", "cause"),
+    ("make", "error", "cause"),
     [
-        ("Flat", "IndexFlat"),
-        ("IVF12,Flat", "IndexIVFFlat"),
-        ("IVF12,PQ4x4fs", "IndexIVFPQFastScan"),
-        ("PQ4x4np,RFlat", "IndexRefineFlat"),
-        ("IVF12_HNSW8,PQ4x4np", "IndexHNSWFlat"),
-        ("PCA16,PQ4x4np", "PCAMatrix"),
-        ("OPQ4_8,PQ4x4np", "16 to 8"),
-        ("L2norm,PQ4x4np", "NormalizationTransform"),
+        (lambda: PQIndex(DIM, 4), ValueError, "not fitted"),
+        (lambda: IVFFlatIndex(DIM, 4), ValueError, "not fitted"),
+        (lambda: HammingIndex(DIM).fit(X), ValueError, "centres"),
+        (lambda: HammingIndex(DIM, refine=2), ValueError, "refine=2"),
+        (lambda: SQIndex(DIM), TypeError, "got SQIndex, whose scale for each vector"),
+        (lambda: IVFSQIndex(DIM, 4), TypeError, "got IVFSQIndex, whose scale for each vector"),
+        (lambda: ProductQuantizer(DIM, 4), TypeError, "got ProductQuantizer"),
     ],
 )
-def test_other_faiss_indexes_are_refused_by_name(description, cause):
-    is_wrong_class = cause in ("IndexFlat", "IndexIVFFlat", "IndexIVFPQFastScan", "IndexRefineFlat")
-    with pytest.raises(TypeError if is_wrong_class else ValueError, match=cause):
-        torchpq.from_faiss(trained(description))
+def test_modules_without_an_equivalent_are_refused_by_name(make, error, cause):
+    with pytest.raises(error, match=cause):
+        torchpq.to_faiss(make())
 
 
-def test_other_refusals():
-    without_residuals = trained("IVF12,PQ4x4np")
-    without_residuals.by_residual = False
-    for convert, given, cause in [
-        (torchpq.from_faiss, without_residuals, "by_residual"),
-        (torchpq.from_faiss, faiss.IndexPQ(DIM, 4, 8), "not trained"),
-        (torchpq.from_faiss, "index.faiss", "got str"),
-        (torchpq.to_faiss, PQIndex(DIM, 4), "not fitted"),
-        (torchpq.to_faiss, PQIndex(DIM, 4, refine=2), "refine=2"),
-        (torchpq.to_faiss, PQIndex(DIM, 4, 4, rotate_to=8).fit(X), "rotate_to=8"),
-        (torchpq.to_faiss, HammingIndex(DIM).fit(X), "centres"),
-        (torchpq.to_faiss, ProductQuantizer(DIM, 4), "got ProductQuantizer"),
-    ]:
-        with pytest.raises(TypeError if cause.startswith("got") else ValueError, match=cause):
-            convert(given)
+def test_the_index_may_be_passed_by_either_name():
+    index = faiss.IndexFlatL2(DIM)
+    index.add(X)
+    assert torchpq.from_faiss(index=index).ntotal == ROWS
+    assert torchpq.from_faiss(index_or_path=index).ntotal == ROWS
+    with pytest.raises(TypeError, match="not both"):
+        torchpq.from_faiss(index, index=index)
+    with pytest.raises(TypeError, match="a Faiss index or a path, got ndarray"):
+        torchpq.from_faiss(X)
+
+
+def test_the_exchange_works_after_faiss_was_patched_for_tensors():
+    script = """
+import faiss, faiss.contrib.torch_utils, torch, torchpq
+x = torch.randn(200, 8)
+for description in ("IVF4_HNSW4,PQ4x4np,RFlat", "PCA4,IVF4,SQ8", "IVF4,PQ4x4fsr", "IVF4,Flat"):
+    index = faiss.index_factory(8, description)
+    index.train(x)
+    index.add(x)
+    module = torchpq.from_faiss(index)
+    assert torch.equal(torchpq.to_faiss(module).search(x[:9], 1)[1], module(x[:9], 1)[1])
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 
 def test_fields_stay_behind_with_a_warning():

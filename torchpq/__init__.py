@@ -2,7 +2,8 @@
 
 from torchpq import distributed, nn
 from torchpq._build_index.build import build_index
-from torchpq._faiss import from_faiss, to_faiss
+from torchpq._faiss.exporting import to_faiss
+from torchpq._faiss.importing import from_faiss
 from torchpq._kmeans import kmeans
 from torchpq._library import build_info, library_path
 from torchpq._ops.codec import (

@@ -277,12 +277,12 @@ class Index(Module):
                 whole[name][at : at + step] = part
         return whole.pop("lists"), whole
 
-    def _add_codes(self, codes: Tensor, ids: Tensor, lists: Tensor | None) -> None:
-        """Stores rows that were encoded elsewhere, in an index that has no other column."""
-        lists = codes.new_zeros(len(codes)) if lists is None else lists
+    def _add_encoded(self, columns: dict[str, Tensor], ids: Tensor, lists: Tensor | None) -> None:
+        """Stores rows that were encoded elsewhere. It takes every column but the ids."""
+        lists = torch.zeros_like(ids) if lists is None else lists
         with self._editing():
-            shape = [len(codes)]
-            self._store(lists.int(), {"codes": codes}, shape, *self._claim(ids, shape, False))
+            shape = [len(ids)]
+            self._store(lists.int(), columns, shape, *self._claim(ids, shape, False))
 
     def _claim(
         self, ids: Array | None, shape: list[int], replace: bool

@@ -1,0 +1,1 @@
+"""Moves indexes to and from Faiss, with no retraining."""
