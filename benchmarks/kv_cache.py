@@ -73,7 +73,7 @@ def perplexity(device: str) -> Iterator[tuple[str, Result]]:
         codec = fit_kv_codec(model, prose[:FIT_TOKENS], bits=bits)
         cache = PQCache(codec, window=kv_cache.WINDOW, max_length=CONTEXT)
         yield f"perplexity {bits}", result(cache, lambda it=cache: 8 * it.nbytes / channels)
-    # Groups of tokens suit keys, and groups of channels values. Scales count as two halves a group.
+    # Its scale and zero count as two halves for each group.
     for bits in (4, 2) if find_spec("hqq") else ():
         cache = transformers.QuantizedCache(
             "hqq", model.config, bits, 1, 1, PEER_GROUP, PEER_RESIDUAL

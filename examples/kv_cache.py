@@ -21,7 +21,7 @@ WINDOW = 64 - (CALL_TOKENS - 1)
 
 @torch.no_grad()
 def losses(model: torch.nn.Module, texts: Tensor, cache: transformers.Cache) -> Tensor:
-    """The loss ``[N, T - 1]`` of each token of ``texts [N, T]``, given the cached ones before it."""
+    """The loss ``[N, T - 1]`` of each token of ``texts [N, T]``, given those before it."""
     parts = zip(
         texts[:, :-1].split(CALL_TOKENS, 1), texts[:, 1:].split(CALL_TOKENS, 1), strict=True
     )

@@ -67,7 +67,7 @@ def small_cache(codec, **changes):
 
 
 class Decoding(transformers.DynamicCache):
-    """The reference: a stock cache, in which tokens are overwritten by what their codes stand for."""
+    """The reference: a stock cache that overwrites tokens by what their codes stand for."""
 
     def __init__(self, codec, mask=None, sinks=SINKS, window=WINDOW):
         super().__init__()

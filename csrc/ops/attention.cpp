@@ -6,6 +6,7 @@
 
 #include "ops/backends.h"
 #include "ops/code_arguments.h"
+#include "ops/shapes.h"
 
 namespace torchpq::ops {
 namespace {
@@ -28,9 +29,7 @@ CodedTokens coded_tokens(Call& call, const std::string& side, const Tensor& code
              " and dsub >= 1, got ", Described{codebook});
   const CodeFormat format = code_format(call, book_name.c_str(), codebook, 1);
   leading.push_back(format.bytes());
-  call.check(shape_of(codes) == leading, codes_name,
-             " must have shape [B, H, N, ceil(M * bits / 8)] = [", leading[0], ", ", leading[1],
-             ", ", leading[2], ", ", leading[3], "], got ", Described{codes});
+  shaped(call, codes_name.c_str(), codes, "[B, H, N, ceil(M * bits / 8)]", leading);
   return {call.bytes(codes_name.c_str(), codes), format,
           operand<Backend>(call, book_name.c_str(), codebook), codebook.size(3)};
 }

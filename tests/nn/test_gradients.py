@@ -6,6 +6,7 @@ import torch
 from nn.helpers import (
     DIM,
     MAKERS,
+    Watch,
     assert_same,
     assert_searches_right,
     decoded_rows,
@@ -46,6 +47,36 @@ def test_gradients_are_those_of_a_plain_decode(kind, device):
         assert codebook_grad is None
     else:
         torch.testing.assert_close(codebook_grad, codebook.grad.float(), rtol=1e-4, atol=1e-4)
+
+
+@scored_kinds
+def test_backward_is_fused_and_decodes_no_winner(kind, device):
+    index, queries = filled(kind, device).requires_grad_(True), vectors(60, 2, device)
+    with Watch() as watch:
+        _, _, codebook_grad = gradients(index, queries, torch.ones(60, 10, device=device))
+    assert "_query_gradients" in watch.names
+    assert ("_codebook_gradients" in watch.names) == (codebook_grad is not None)
+    assert not watch.names & {"unpack_codes", "pq_decode", "sq_decode", "embedding_dense_backward"}
+
+
+@pytest.mark.parametrize("kind", ["flat", "ivf-cosine-rotate"])
+def test_a_batch_of_upstream_gradients(kind, device):
+    index, queries = filled(kind, device).requires_grad_(True), vectors(3, 2, device)
+    sources = queries.requires_grad_(), index.codebook
+    result = index(queries)[0] + index.reconstruct(index.ids[:3])[:, :10]
+    upstreams = torch.randn(2, 3, 10, device=device)
+    each = [torch.autograd.grad(result, sources, it, retain_graph=True) for it in upstreams]
+    together = torch.autograd.grad(result, sources, upstreams, is_grads_batched=True)
+    expected = tuple(map(torch.stack, zip(*each, strict=True)))
+    torch.testing.assert_close(together, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_step_between_a_search_and_its_backward_changes_nothing(device):
+    index, queries = filled("ivf", device).requires_grad_(True), vectors(3, 2, device)
+    (expected,) = torch.autograd.grad(index(queries)[0].sum(), index.codebook)
+    scores = index(queries)[0]
+    index.codebook.detach().mul_(2)
+    assert_same(torch.autograd.grad(scores.sum(), index.codebook)[0], expected)
 
 
 @scored_kinds

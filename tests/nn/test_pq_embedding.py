@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import reference
-from nn.helpers import assert_same
+from nn.helpers import Watch, assert_same
 from torchpq.nn import PQEmbedding
 from torchpq.nn._layers import coded_product
 
@@ -149,3 +149,17 @@ def test_logits_keep_no_table_and_follow_autocast_and_scripts(device):
     assert logits.dtype == torch.bfloat16
     logits.sum().backward()
     torch.testing.assert_close(h.grad[0], layer.weight.sum(0), atol=0.2, rtol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_lookup_and_its_backward_are_fused(device, dtype):
+    layer = PQEmbedding.from_embedding(torch.nn.Embedding(90, 12), 3, 4).to(device, dtype)
+    ids = torch.randint(90, (7, 50), device=device)
+    upstream = torch.randint(-2, 3, (7, 50, 12), device=device).to(dtype)
+    with Watch() as watch:
+        layer(ids).backward(upstream)
+    assert {"_take_rows", "pq_decode", "_codebook_gradients"} <= watch.names
+    assert "unpack_codes" not in watch.names
+    exact = layer.codebook.detach().double().requires_grad_()
+    reference.pq_decode(layer.codes[ids], exact).backward(upstream.double())
+    assert_same(layer.codebook.grad, exact.grad.to(dtype))

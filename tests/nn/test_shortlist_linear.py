@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from nn.helpers import assert_same
+from nn.helpers import Watch, assert_same
 from torchpq.nn import ShortlistLinear, from_state_dict
 
 
@@ -133,3 +133,13 @@ def test_include_and_exact_are_saved_scripted_and_exported(device, exact):
         plain.load_state_dict(state | {"include": torch.tensor([300])})
     loaded.load_state_dict(plain.state_dict())
     assert (loaded.include, loaded.exact) == (None, False)
+
+
+def test_without_gradients_no_row_is_gathered(device):
+    layer = ShortlistLinear.from_linear(torch.nn.Linear(24, 90, device=device), hash_bits=64, k=9)
+    h = torch.randn(5, 24, device=device)
+    with torch.no_grad(), Watch() as watch:
+        found = layer(h)
+    assert "_row_products" in watch.names
+    assert "embedding" not in watch.names
+    torch.testing.assert_close(found, layer(h))

@@ -1,14 +1,14 @@
 """What a VectorQuantizer computes and learns. test_training_loops.py has what it must survive."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import mse_loss, normalize
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from nn.helpers import DIM, assert_same, vectors
+from nn.helpers import DIM, Watch, assert_same, vectors
 from torchpq.nn import VectorQuantizer, from_state_dict
 
 every_decay = pytest.mark.parametrize("decay", [0.9, None])
@@ -55,6 +55,15 @@ def test_values_loss_and_gradients(device, decay, metric, stages, groups):
     assert_same(before.encode(x)[:, : stages * groups], indices)
     assert_same(before.decode(indices), quantized)
     assert_same(layer.counts[stages:], before.counts[stages:])
+
+
+@every_decay
+@every_metric
+def test_second_derivatives_and_function_transforms(device, decay, metric):
+    layer, x = started(device, decay=decay, metric=metric).eval(), vectors(3, 1, device)
+    for transform in (torch.func.grad, partial(partial, torch.autograd.functional.hessian)):
+        expected = transform(lambda x: by_definition(layer, x, 3)[2])(x)
+        torch.testing.assert_close(transform(lambda x: layer(x)[2])(x), expected)
 
 
 @every_metric
@@ -177,27 +186,15 @@ def test_an_autoencoder_keeps_its_codewords_in_use(device, decay):
     assert len(layer.encode(encoder(vectors(4096, 999, device))).unique()) > 230
 
 
-class Watch(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names, self.largest = set(), 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **kwargs or {})
-        self.names.add(op.overloadpacket.__name__)
-        self.largest = max(self.largest, result.numel() if torch.is_tensor(result) else 0)
-        return result
-
-
 @every_decay
 def test_a_step_reads_no_value_draws_nothing_and_makes_no_distance_matrix(device, decay):
     layer, x = started(device, 64, decay=decay), vectors(500, 1, device).requires_grad_()
     seed = torch.get_rng_state()
     with Watch() as watch:
         layer(x, x[:, 0] > 0)[2].backward()
-    assert {"_assign", "_centroid_means"} <= watch.names
+    assert {"_quantize_stages", "_centroid_means", "_move_codewords"} <= watch.names
     assert not watch.names & {"_local_scalar_dense", "nonzero", "index", "equal", "_unique2"}
-    assert watch.largest == x.numel()
+    assert watch.largest == layer.stages * x.numel()
     assert_same(torch.get_rng_state(), seed)
 
 

@@ -3,19 +3,25 @@
 import pytest
 import torch
 
+import reference
+import reference_training
 from ops.inputs import integers, make_lists, make_mask, make_probes, moved, random_bytes
 
 # Rows of the first argument, and rows searched: "many" reaches the paths for batches.
 SIZES = {"few": (4, 300), "many": (96, 4000)}
 M, BITS, DSUB, LISTS, K = 4, 8, 4, 5, 7
 DIM = M * DSUB
+TRAINING_OPS = [
+    "_take_rows", "_row_products", "_query_gradients", "_codebook_gradients", "_quantize_stages",
+    "_find_revivals", "_aim_codewords", "_move_codewords",
+]  # fmt: skip
 OPS = [
     "pq_encode", "pq_decode", "pack_codes", "unpack_codes", "adc_table", "adc_scan", "knn",
     "pq_search", "ivfpq_search", "l2norm", "argmax", "lsh_encode", "hamming_topk", "_assign",
     "_centroid_means", "_probe_and_search", "sq_encode", "sq_decode", "_search_pq_codes",
     "_search_points", "_search_scalar_codes", "_search_bits", "_refine", "_normalize", "_rotate",
     "_count_pq_codes", "_count_points", "_count_scalar_codes", "_count_bits", "_residuals",
-    "pq_attention",
+    "pq_attention", *TRAINING_OPS,
 ]  # fmt: skip
 # These take no batch, and some write in place. test_storage.py has them.
 STORAGE_OPS = ["_map_ids", "_find_ids", "_lists_of", "_place_rows", "_vacate_rows", "_write_rows"]
@@ -29,6 +35,8 @@ def sample(op, device, size="few", draw=integers):
     if op.startswith("_count_"):
         return _count_sample(op, device, size, draw)
     batch, rows = SIZES[size]
+    if op in TRAINING_OPS:
+        return changed(_training_sample(op, batch, rows, draw), lambda x: x.to(device))
     if op == "pq_attention":
         return _attention_sample(device, batch // 4, rows, draw)
     if size == "many" and op in ("pq_encode", "_assign", "_centroid_means"):
@@ -141,6 +149,62 @@ def _attention_sample(device, queries, tokens, draw):
     return {name: x.to(device) for name, x in arguments.items()} | {"scale": 0.125}
 
 
+def _training_sample(op, batch, rows, draw):
+    x, picks = draw(batch, DIM), torch.randint(rows, (batch, K))
+    winners = {
+        "queries": x,
+        "upstream": draw(batch, K),
+        "rows": random_bytes(batch, K, M),
+        "codebook": draw(M, 2**BITS, DSUB),
+        "centroids": draw(LISTS, DIM),
+        "lists": picks % LISTS,
+        "metric": "l2",
+    }
+    each, is_usable = (2, M, 16), make_mask("half", batch)
+    hits, idle, is_dead = draw(*each).relu(), draw(*each).abs(), draw(*each) > 0
+    return {
+        "_take_rows": {"ids": picks[:, 0].clone(), "table": random_bytes(rows, 12)},
+        "_row_products": {"x": x, "rows": picks, "weight": draw(rows, DIM), "bias": draw(rows)},
+        "_query_gradients": winners | {"scales": None, "bits": 8},
+        "_codebook_gradients": winners,
+        "_quantize_stages": {
+            "x": x,
+            "codebooks": draw(*each, DSUB),
+            "mask": is_usable,
+            "is_cosine": False,
+            "kept": 2,
+        },
+        "_find_revivals": {
+            "hits": hits,
+            "idle": idle,
+            "errors": draw(2, batch, M),
+            "ends": is_usable.cumsum(0),
+            "calls": torch.randint(99, (1,)),
+            "places": torch.tensor([[1, 2 * batch], [0, batch]]),
+            "patience": 2.0,
+        },
+        "_aim_codewords": {
+            "means": draw(*each, DSUB),
+            "is_dead": is_dead,
+            "candidates": torch.randint(-1, batch, (*each, 8)),
+            "candidate_errors": draw(*each, 8),
+            "inputs": draw(2, batch, DIM),
+        },
+        "_move_codewords": {
+            "values": draw(*each, DSUB),
+            "targets": draw(*each, DSUB),
+            "counts": draw(*each).abs(),
+            "hits": hits,
+            "idle": idle,
+            "is_dead": is_dead,
+            "has_rows": torch.tensor([1.0, 0]),
+            "weight": 0.25,
+            "follows": True,
+            "is_cosine": False,
+        },
+    }[op]
+
+
 def tensors_in(arguments):
     return {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
 
@@ -157,3 +221,7 @@ def call(op, arguments, namespace=torch.ops.torchpq):
     """The outputs, always as a tuple."""
     outputs = getattr(namespace, op)(**arguments)
     return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def call_reference(op, arguments):
+    return call(op, arguments, reference_training if op in TRAINING_OPS else reference)

@@ -50,7 +50,7 @@ def attention_arguments(case, device):
 def assert_attention(found, arguments):
     """Allows for logits summed in float32, and for weights and output in the queries' dtype."""
     __tracebackhide__ = True
-    queries, key_codes, value_codes, key_book, value_book, starts, ends, scale = arguments
+    queries, _, _, key_book, value_book, _, _, scale = arguments
     output, lse = found
     assert (output.dtype, lse.dtype) == (queries.dtype, torch.float32)
     wanted, wanted_lse = reference.pq_attention(*arguments)

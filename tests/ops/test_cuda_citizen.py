@@ -6,7 +6,7 @@ import torch
 import reference
 from ops.checks import assert_within
 from ops.inputs import random_bytes
-from ops.samples import call, every_op, every_size, sample, tensors_in
+from ops.samples import call, call_reference, every_op, every_size, sample, tensors_in
 from ops.scans import cuda_scan
 from ops.searches import Search, assert_queries, search_arguments
 
@@ -142,4 +142,4 @@ def test_runs_on_the_inputs_gpu(op):
     arguments = sample(op, "cuda:1", "many")
     outputs = call(op, arguments)
     assert all(x.device.index == 1 for x in outputs)
-    assert_within(outputs, call(op, arguments, reference), 1e-6)
+    assert_within(outputs, call_reference(op, arguments), 1e-6)

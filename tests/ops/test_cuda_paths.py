@@ -17,6 +17,7 @@ from ops import test_refine as refine
 from ops import test_rows as rows
 from ops import test_scalar_codec as scalar
 from ops import test_storage as storage
+from ops import test_training as training
 from ops.checks import FLOATS
 from ops.filters import KINDS, SHAPES
 from ops.inputs import METRICS
@@ -236,6 +237,18 @@ for dtype in FLOATS[1:]:
         path("fastest", check_attention, case, shows=["in_fragments"])
 for case in (Attention(101, 35, 4), Attention(20, 5, 3, bits=6, dtype=torch.float16)):
     path("fastest", check_attention, case, shows=["in_float32"])
+
+for width in (7, 12, 32):
+    path("fastest", training.test_take_rows, width)
+for dtype, dim in product(FLOATS, (5, 64)):
+    path("fastest", training.test_row_products, dim, 6, dtype)
+for metric in METRICS:
+    path("fastest", training.test_gradients_of_product_codes, 4, 150, 13, 3, 9, 3, metric)
+    path("fastest", training.test_query_gradients_of_other_rows, 4, metric)
+path("fastest", training.test_quantize_stages, 37, 3, 5, 3, True)
+path("fastest", training.test_find_revivals, 3000, 1100, None)
+path("fastest", training.test_aim_codewords, 70)
+path("fastest", training.test_move_codewords, 70, True, True)
 
 
 def follow(name):

@@ -95,7 +95,8 @@ def test_bad_argument(op, name, spoil, message, device):
 def test_a_tensor_of_the_wrong_rank_or_dtype_never_crashes(op):
     arguments = sample(op, "cpu")
     for name, tensor in tensors_in(arguments).items():
-        for wrong in (tensor.flatten()[0], tensor.to(torch.complex64)):
+        has_any_rank = (op, name) == ("_take_rows", "ids")
+        for wrong in (tensor.flatten()[0], tensor.to(torch.complex64))[has_any_rank:]:
             with pytest.raises(RuntimeError, match=f"torchpq::{op}: .*{name}"):
                 call(op, arguments | {name: wrong})
 

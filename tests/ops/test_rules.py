@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 
-import reference
 import torchpq
 from leaks import assert_no_leak
 from ops.checks import FLOATS, assert_within
@@ -18,7 +17,9 @@ from ops.samples import (
     OPS,
     PUBLIC_OPS,
     STORAGE_OPS,
+    TRAINING_OPS,
     call,
+    call_reference,
     changed,
     every_op,
     every_size,
@@ -27,15 +28,15 @@ from ops.samples import (
 )
 from ops.test_attention import assert_attention
 
-SLACK = {"_centroid_means": 1e-6, "_normalize": 1e-6}  # They divide.
-OWN_LEADING = "adc_scan", "_centroid_means", "pq_attention"
+SLACK = {"_centroid_means": 1e-6, "_normalize": 1e-6, "_move_codewords": 1e-6}  # They divide.
+OWN_LEADING = "adc_scan", "_centroid_means", "pq_attention", *TRAINING_OPS[3:]
 
 
 def assert_as_reference(op, arguments):
     __tracebackhide__ = True
     if op == "pq_attention":
         return assert_attention(call(op, arguments), list(arguments.values()))
-    assert_within(call(op, arguments), call(op, arguments, reference), SLACK.get(op, 0))
+    assert_within(call(op, arguments), call_reference(op, arguments), SLACK.get(op, 0))
 
 
 def test_every_op_has_a_sample():
@@ -90,9 +91,11 @@ def test_leading_dimensions(op, leading, device):
         "rows",
         "hashed",
         "thresholds",
+        "upstream",
+        "lists",
     } & set(arguments)
     outputs = call(op, arguments | {name: reshaped(arguments[name]) for name in batched})
-    assert_within(outputs, [reshaped(x) for x in call(op, arguments, reference)], SLACK.get(op, 0))
+    assert_within(outputs, [reshaped(x) for x in call_reference(op, arguments)], SLACK.get(op, 0))
 
 
 @every_size

@@ -30,6 +30,8 @@ _DERIVED: dict[str, Callable[[dict[str, Any]], Any]] = {
     "M * dsub": lambda sizes: sizes["M"] * sizes["dsub"],
     "M' * dsub'": lambda sizes: sizes["M'"] * sizes["dsub'"],
     "G * H": lambda sizes: sizes["G * H"] // sizes["H"] * sizes["H"],
+    "S * M": lambda sizes: sizes["S"] * sizes["M"],
+    "candidates": lambda _: 8,
     "W / M": lambda sizes: sizes["W"] // sizes["M"],
     "ceil(M * bits / 8)": lambda sizes: (sizes["M"] * sizes["bits"] + 7) // 8,
     "ceil(M' * bits' / 8)": lambda sizes: (sizes["M'"] * sizes["bits'"] + 7) // 8,
@@ -73,7 +75,7 @@ class FakeCall:
         if isinstance(scale := arguments.get("scale"), float):
             self.check(math.isfinite(scale), "scale", "finite", scale)
         metric = arguments.get("metric", "l2")
-        is_of_index = "vectors" in arguments
+        is_of_index = "vectors" in arguments or "upstream" in arguments
         is_known = metric in ("l2", "ip") or (is_of_index and metric == "cosine")
         self.check(is_known, "metric", '"l2" or "ip"', f'"{metric}"')
 

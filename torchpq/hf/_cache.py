@@ -22,7 +22,7 @@ class PQCache(Cache):
         codec: From :func:`fit_kv_codec`, for this model. It is copied to any other device in use.
         sinks: How many of each sequence's first unpadded tokens stay as they are.
         window: How many of the last tokens stay as they are.
-        max_length: The tokens to make room for at once, padding included. Beyond it the cache grows.
+        max_length: The tokens to make room for at once, padding included. Beyond it, it grows.
     """
 
     def __init__(
@@ -76,8 +76,8 @@ class PQCache(Cache):
         held, length = (batch, 0) if self._is_real is None else self._is_real.shape
         if self.layers[number].length != length:
             raise RuntimeError(
-                f"layer {number} of the PQCache is ahead, as an earlier call failed or layers share "
-                "their keys; crop(0) takes a failed call back"
+                f"layer {number} of the PQCache is ahead, as an earlier call failed or layers "
+                "share their keys; crop(0) takes a failed call back"
             )
         if batch != held:
             raise ValueError(f"the PQCache holds {held} sequences, but the call has {batch}")

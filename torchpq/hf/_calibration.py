@@ -94,7 +94,7 @@ def recording(model: Any) -> Iterator[None]:
 
 @torch.enable_grad()
 def record(model: Any, piece: Piece) -> list[tuple[Tensor, Tensor]]:
-    """States ``[heads, tokens, width]`` and their gradients: a layer's keys, its values, and so on."""
+    """States ``[heads, tokens, width]`` and their gradients: each layer's keys, then values."""
     tokens, recorder = piece.tokens[None].clone(), _Recorder()
     positions = torch.arange(tokens.size(1), device=tokens.device)[None] + piece.first_position
     # transformers renamed this argument.

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from torchpq._arguments import checked_int
-from torchpq._kmeans import Lloyd, seeded
+from torchpq._kmeans import Lloyd, looked_up, seeded
 from torchpq._progress import tracked
 from torchpq.hf._calibration import SINKS, pieces, record, recording
 from torchpq.nn import KVCodec
@@ -34,9 +34,9 @@ class _Sample:
         self.importances.append(gradients.norm(dim=-1))
         self.moment = self.moment + gradients.mT @ gradients
 
-    def fit(self, dsub: int, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        """The codebook, the transform and its inverse."""
-        x = torch.cat(self.states, 1).double()
+    def fit(self, bits: int, are_keys: bool, rng: np.random.Generator) -> dict[str, Tensor]:
+        """One layer's part of the codec's buffers."""
+        x, dsub = torch.cat(self.states, 1).double(), 8 // bits
         heads, count, dim = x.shape
         transform = _transform(x, self.moment, dsub)
         parts = (x @ transform).view(heads, count, dim // dsub, dsub).transpose(0, 1)
@@ -47,7 +47,28 @@ class _Sample:
             parts.flatten(1).float(), heads * dim // dsub, rng, weights.flatten(1).float()
         )
         codebook = lloyd.improve(lloyd.spread_start(CODEWORDS), ITERATIONS)
-        return codebook.unflatten(0, (heads, -1)), transform, torch.linalg.inv(transform)
+        mean = parts.mean(0)
+        stretch = torch.ones_like(mean)
+        if are_keys:
+            decoded = looked_up(codebook, lloyd.assign(codebook)).view(parts.shape)
+            stretch = _stretch(parts - mean, decoded - mean, bits)
+        # Moved so that stretching the codewords about zero stretches them about the mean.
+        offset = mean / stretch - mean
+        return {
+            "codebook": codebook.unflatten(0, (heads, -1)) + offset[:, :, None],
+            "transform": transform,
+            "offset": offset.view(heads, 1, dim),
+            "basis": stretch.view(heads, dim, 1) * torch.linalg.inv(transform),
+        }
+
+
+def _stretch(centred: Tensor, decoded: Tensor, bits: int) -> Tensor:
+    """Codewords are means, so they shrink each channel, which flattens attention's peaks.
+
+    Undoing all of that would also raise the noise. This much was best on held-out text.
+    """
+    shrinkage = centred.square().sum(0) / (centred * decoded).sum(0)
+    return shrinkage.nan_to_num(1).clamp(1, 2).sqrt() * (1 + 0.16 / 4**bits)
 
 
 def _relative(x: Tensor, dim: int) -> Tensor:
@@ -72,7 +93,7 @@ def _transform(x: Tensor, moment: Tensor, dsub: int) -> Tensor:
 
 
 def _balanced(spreads: np.ndarray, dsub: int) -> list[int]:
-    """Ascending ``spreads`` in groups of ``dsub`` with like products, as Ge et al.'s OPQ has them."""
+    """Ascending ``spreads`` in groups of ``dsub`` with like products, as in Ge et al.'s OPQ."""
     logs = np.log(spreads.clip(1e-300))
     groups = np.empty((len(spreads) // dsub, 0), dtype=int)
     for largest_first in np.arange(len(spreads))[::-1].reshape(dsub, -1):
@@ -89,7 +110,7 @@ def fit_kv_codec(
     progress: bool | None = None,
     max_length: int | None = None,
 ) -> KVCodec:
-    """Learns the codec for a :class:`PQCache`, on the model's device, and leaves the model as it was.
+    """Learns the codec for a :class:`PQCache`, on the model's device. The model stays as it was.
 
     Args:
         model: A causal language model. It runs forward and backward over the text once.
@@ -135,8 +156,7 @@ def _fitted(
     codec = KVCodec(len(samples) // 2, heads, key_dim, value_dim, bits)
     for number in tracked(range(len(samples)), "codebooks", progress):
         layer, side = number // 2, ("key", "value")[number % 2]
-        learned = samples[number].fit(8 // bits, rng)
-        for name, tensor in zip(("codebook", "transform", "inverse"), learned, strict=True):
+        for name, tensor in samples[number].fit(bits, side == "key", rng).items():
             getattr(codec, f"{side}_{name}")[layer] = tensor
     codec._set_fit()
     return codec

@@ -6,20 +6,8 @@ one. Those functions stay scripts inside a trace, which would otherwise freeze t
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from torchpq._kmeans import looked_up
-
-
-def is_tracked(tensors: list[Tensor]) -> bool:
-    """Whether what is computed from ``tensors`` may be differentiated, backward or forward."""
-    # No tensor says that it has a tangent, and unpack_dual does not work under vmap.
-    if not torch.jit.is_scripting() and forward_ad._current_level >= 0:
-        return True
-    for tensor in tensors:
-        if tensor.requires_grad:
-            return torch.is_grad_enabled()
-    return False
+from torchpq.nn._autograd import is_tracked
 
 
 @torch.jit.script_if_tracing
@@ -55,8 +43,3 @@ def unrotated(x: Tensor, rotation: Tensor | None) -> Tensor:
 def left_out(x: Tensor, rotation: Tensor | None) -> Tensor:
     """The part of ``x`` that a rotation into fewer dimensions loses."""
     return x - unrotated(rotated(x, rotation), rotation)
-
-
-def decoded(codes: Tensor, codebook: Tensor, bits: int) -> Tensor:
-    """``pq_decode``, differentiable in the codebook."""
-    return looked_up(codebook, torch.ops.torchpq.unpack_codes(codes, codebook.size(0), bits))

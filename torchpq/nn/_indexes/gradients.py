@@ -1,43 +1,137 @@
 """Gradients of search scores.
 
-The kernel's scores keep their values. The winners alone are scored again in plain PyTorch, and that
-second result lends its gradient. It is built from gathered copies, so a later ``add`` or ``remove``
-cannot reach it. The entry points stay scripts inside a trace, which would otherwise freeze their
-choice to do nothing.
+The kernel's scores keep their values, and the gradient comes from the winners alone. They are
+gathered copies, so a later ``add`` or ``remove`` cannot reach them. The entry points stay scripts
+inside a trace, which would otherwise freeze their choice to do nothing.
 """
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchpq.nn._geometry import decoded, is_tracked, left_out, rotated, unit
-from torchpq.nn._indexes.refinement import decoded_vectors
+from torchpq.nn._autograd import gradients_of, is_first_order, is_ordinary, is_tracked
+from torchpq.nn._decoding import decoded_plainly, is_fused
+from torchpq.nn._geometry import left_out, rotated, unit
 from torchpq.nn._indexes.storage.spans import lists_of
+
+
+class Winners(NamedTuple):
+    """The rotated vectors that a search found: ``centroids[lists] + scales * rows``."""
+
+    rows: Tensor  # product codes if there is a codebook, or else scalar codes, or floats
+    bits: int  # of codes
+    codebook: Tensor | None
+    scales: Tensor | None
+    centroids: Tensor | None
+    lists: Tensor | None  # None for list 0
+
+
+def whole(vectors: Tensor) -> Winners:
+    return Winners(vectors, 8, None, None, None, None)
+
+
+def _vectors_of(winners: Winners, dim: int) -> Tensor:
+    vectors, bits, codebook, scales, centroids, lists = winners
+    if codebook is not None:
+        vectors = decoded_plainly(vectors, codebook, bits)
+    elif scales is not None and vectors.is_floating_point():
+        vectors = scales.unsqueeze(-1) * vectors
+    elif scales is not None:
+        vectors = torch.ops.torchpq.sq_decode(vectors, scales, dim, bits)
+    if centroids is None:
+        return vectors
+    return (centroids[0] if lists is None else centroids[lists]) + vectors
+
+
+def _scored_plainly(placed: Tensor, winners: Winners, metric: str) -> Tensor:
+    placed, vectors = placed.unsqueeze(-2), _vectors_of(winners, placed.size(-1))
+    if metric == "l2":
+        return (placed - vectors).square().sum(-1)
+    return (placed * (unit(vectors) if metric == "cosine" else vectors)).sum(-1)
+
+
+class _Scoring(torch.autograd.Function):
+    """Zeros, with the gradient of ``_scored_plainly``."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, placed: Tensor, codebook: Tensor | None, winners: Winners, metric: str
+    ) -> Tensor:
+        ctx.save_for_backward(placed, winners.rows, codebook, *winners[3:])
+        ctx.bits, ctx.metric = winners.bits, metric
+        return placed.new_zeros(winners.rows.shape[:-1])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        placed, rows, codebook, scales, centroids, lists = ctx.saved_tensors
+        if not is_first_order(upstream):
+            winners = Winners(rows, ctx.bits, codebook, scales, centroids, lists)
+            found = gradients_of(
+                lambda: _scored_plainly(placed, winners, ctx.metric), [placed, codebook], upstream
+            )
+            return *found, None, None
+        for_queries = for_codebook = None
+        if ctx.needs_input_grad[0]:
+            for_queries = torch.ops.torchpq._query_gradients(
+                placed, upstream, rows, codebook, centroids, lists, ctx.metric, scales, ctx.bits
+            )
+        if ctx.needs_input_grad[1]:
+            count, leading = placed.shape[:-1].numel(), placed.dim() - 1
+            placed, upstream, rows, lists = (
+                x if x is None else x.reshape(count, *x.shape[leading:])
+                for x in (placed, upstream, rows, lists)
+            )
+            for_codebook = torch.ops.torchpq._codebook_gradients(
+                placed, upstream, rows, codebook, centroids, lists, ctx.metric
+            )
+        return for_queries, for_codebook, None, None
+
+
+def _zeros_with_gradient(placed: Tensor, winners: Winners, metric: str) -> Tensor:
+    if not torch.jit.is_scripting():
+        codebook = winners.codebook
+        if codebook is None and is_ordinary() and not winners.rows.requires_grad:
+            return _Scoring.apply(placed, None, winners, metric)
+        if codebook is not None and is_fused(codebook):
+            # A step, or a fit, may change these before backward.
+            centroids = None if winners.centroids is None else winners.centroids.clone()
+            return _Scoring.apply(
+                placed, codebook.clone(), winners._replace(centroids=centroids), metric
+            )
+    again = _scored_plainly(placed, winners, metric)
+    return again - again.detach()
 
 
 def attached(
     scores: Tensor,
     rows: Tensor,
     queries: Tensor,
-    vectors: Tensor,
+    winners: Winners,
     metric: str,
     rotation: Tensor | None,
 ) -> Tensor:
-    """``scores`` with the gradient of ``queries`` against the winners' rotated ``vectors``."""
+    """``scores`` with the gradient of ``queries`` against ``winners``."""
     is_live = (rows >= 0) & scores.isfinite()
     # A NaN query has only empty slots, but zero times NaN would still reach the codebook.
-    queries = torch.where(is_live.any(-1, keepdim=True), queries.float(), 0.0).unsqueeze(-2)
-    if metric == "cosine":
-        queries, vectors = unit(queries), unit(vectors)
-    placed = rotated(queries, rotation)
-    again = ((placed - vectors).square() if metric == "l2" else placed * vectors).sum(-1)
+    queries = torch.where(is_live.any(-1, keepdim=True), queries.float(), 0.0)
+    placed = rotated(unit(queries) if metric == "cosine" else queries, rotation)
+    zeros = _zeros_with_gradient(placed, winners, metric)
     if metric == "l2" and placed.size(-1) < queries.size(-1):
-        again = again + left_out(queries, rotation).square().sum(-1)
-    return scores.detach() + torch.where(is_live, again - again.detach(), 0.0)
+        shortfall = left_out(queries, rotation).square().sum(-1, keepdim=True)
+        zeros = zeros + (shortfall - shortfall.detach())
+    return scores.detach() + torch.where(is_live, zeros, 0.0)
 
 
 def _copies(column: Tensor, rows: Tensor) -> Tensor:
     """A compiler may put indexing off until backward, when the rows have changed, but not this."""
+    if column.dtype == torch.uint8:
+        return torch.ops.torchpq._take_rows(rows.clamp_min(0), column)
     return torch.nn.functional.embedding(rows.clamp_min(0), column)
+
+
+def _scales(column: Tensor, rows: Tensor) -> Tensor:
+    return _copies(column.unsqueeze(-1), rows).squeeze(-1)
 
 
 @torch.jit.script_if_tracing
@@ -47,7 +141,7 @@ def through_points(
     """The scores of whole vectors, differentiable in the queries."""
     if not is_tracked([queries]):
         return scores.detach()
-    return attached(scores, rows, queries, _copies(points, rows), metric, None)
+    return attached(scores, rows, queries, whole(_copies(points, rows)), metric, None)
 
 
 @torch.jit.script_if_tracing
@@ -63,9 +157,8 @@ def through_refinement(
     """Refined ``scores``, differentiable in the queries."""
     if not is_tracked([queries]):
         return scores.detach()
-    own_scales = _copies(scales.unsqueeze(-1), rows).squeeze(-1)
-    vectors = decoded_vectors(_copies(values, rows), own_scales, center)
-    return attached(scores, rows, queries, vectors, metric, None)
+    winners = Winners(_copies(values, rows), 8, None, _scales(scales, rows), center[None], None)
+    return attached(scores, rows, queries, winners, metric, None)
 
 
 @torch.jit.script_if_tracing
@@ -85,10 +178,9 @@ def through_codes(
     """Quantized ``scores``, differentiable in the queries and the codebook."""
     if not is_tracked([queries, codebook]):
         return scores.detach()
-    vectors = decoded(codes[rows], codebook, bits)
-    if centroids is not None:
-        vectors = centroids[lists_of(rows, list_starts, list_ends)] + vectors
-    return attached(scores, rows, queries, vectors, metric, rotation)
+    lists = None if centroids is None else lists_of(rows, list_starts, list_ends)
+    winners = Winners(_copies(codes, rows), bits, codebook, None, centroids, lists)
+    return attached(scores, rows, queries, winners, metric, rotation)
 
 
 @torch.jit.script_if_tracing
@@ -107,6 +199,6 @@ def through_scalar_codes(
     """The scores of scalar codes, differentiable in the queries."""
     if not is_tracked([queries]):
         return scores.detach()
-    vectors = torch.ops.torchpq.sq_decode(codes[rows], scales[rows], centroids.size(1), bits)
-    offsets = centroids[lists_of(rows, list_starts, list_ends)]
-    return attached(scores, rows, queries, offsets + vectors, metric, None)
+    lists = lists_of(rows, list_starts, list_ends)
+    winners = Winners(_copies(codes, rows), bits, None, _scales(scales, rows), centroids, lists)
+    return attached(scores, rows, queries, winners, metric, None)

@@ -10,7 +10,7 @@ from torchpq._arguments import Array, as_tensor, checked_int
 from torchpq.nn import _fitting
 from torchpq.nn._indexes.fields import checked_fields
 from torchpq.nn._indexes.filters import Scope, where_tensors
-from torchpq.nn._indexes.gradients import attached
+from torchpq.nn._indexes.gradients import attached, whole
 from torchpq.nn._indexes.ranking import best_first, merged_ranges
 from torchpq.nn._indexes.refinement import decoded_vectors
 from torchpq.nn._indexes.storage.spans import lists_of
@@ -103,9 +103,9 @@ class Shard:
             return scores
         if index._refines:
             vectors = decoded_vectors(best["vectors"], best["vector_scales"], index.vector_center)
-            return attached(scores, ids, queries, vectors, index._metric, None)
+            return attached(scores, ids, queries, whole(vectors), index._metric, None)
         vectors = index._coded(best, best["lists"])
-        return attached(scores, ids, queries, vectors, index._metric, index.rotation)
+        return attached(scores, ids, queries, whole(vectors), index._metric, index.rotation)
 
     @torch.no_grad()
     def answer(self, question: dict[str, Tensor]) -> Found:

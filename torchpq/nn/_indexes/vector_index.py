@@ -23,8 +23,9 @@ from torchpq._arguments import (
 from torchpq._inputs import finite_floats, first_bad_row
 from torchpq._kmeans import seeded
 from torchpq.nn import _fitting
+from torchpq.nn._autograd import is_tracked
 from torchpq.nn._centroids import learn_centroids
-from torchpq.nn._geometry import is_tracked, rotated, unit, unrotated
+from torchpq.nn._geometry import rotated, unit, unrotated
 from torchpq.nn._indexes.filters import Scope
 from torchpq.nn._indexes.gradients import through_refinement
 from torchpq.nn._indexes.members import Member

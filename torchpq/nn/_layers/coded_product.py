@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torchpq._inputs import chunk_rows
-from torchpq.nn._geometry import decoded, is_tracked
+from torchpq.nn._autograd import is_tracked
+from torchpq.nn._decoding import decoded
 
 
 def coded_product(h: Tensor, codebook: Tensor, codes: Tensor, bits: int) -> Tensor:

@@ -1,5 +1,6 @@
 """The codebooks of a language model's keys and values."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,8 +15,8 @@ from torchpq.nn._state.settings import ChannelBits, Size
 class KVCodec(Module):
     """Codes the keys and values of each layer and head. :func:`torchpq.hf.fit_kv_codec` makes one.
 
-    A key ``k`` is coded as ``k @ key_transform``, in which ``8 / bits`` channels share a byte, and
-    stands for its codewords times ``key_inverse``. Values are coded alike.
+    A key ``k`` is coded as ``k @ key_transform + key_offset``, in which ``8 / bits`` channels share
+    a byte, and stands for its codewords times ``key_basis``. Values are coded alike.
 
     Args:
         layers: The model's layers.
@@ -33,24 +34,28 @@ class KVCodec(Module):
         bits: int
         key_codebook: Tensor
         key_transform: Tensor
-        key_inverse: Tensor
+        key_offset: Tensor
+        key_basis: Tensor
         value_codebook: Tensor
         value_transform: Tensor
-        value_inverse: Tensor
+        value_offset: Tensor
+        value_basis: Tensor
 
     def __init__(
         self, layers: Size, heads: Size, key_dim: Size, value_dim: Size, bits: ChannelBits = 2
     ) -> None:
         super().__init__(locals())
-        each, dsub = (self.layers, self.heads), 8 // self.bits
+        zeros = partial(torch.zeros, self.layers, self.heads, dtype=torch.float32)
+        dsub = 8 // self.bits
         for side, dim in (("key", self.key_dim), ("value", self.value_dim)):
             if dim % dsub != 0:
                 raise ValueError(
                     f"{side}_dim must be a multiple of {dsub} at {self.bits} bits, got {dim}"
                 )
-            self.register_buffer(f"{side}_codebook", torch.zeros(*each, dim // dsub, 256, dsub))
-            self.register_buffer(f"{side}_transform", torch.zeros(*each, dim, dim))
-            self.register_buffer(f"{side}_inverse", torch.zeros(*each, dim, dim))
+            self.register_buffer(f"{side}_codebook", zeros(dim // dsub, 256, dsub))
+            self.register_buffer(f"{side}_transform", zeros(dim, dim))
+            self.register_buffer(f"{side}_offset", zeros(1, dim))
+            self.register_buffer(f"{side}_basis", zeros(dim, dim))
 
     def forward(
         self,
@@ -69,7 +74,7 @@ class KVCodec(Module):
             batch, self.heads, heads // self.heads * count, self.key_dim
         )
         output, lse = torch.ops.torchpq.pq_attention(
-            (rows.float() @ self.key_inverse[layer].mT).to(queries.dtype),
+            (rows.float() @ self.key_basis[layer].mT).to(queries.dtype),
             self._as_tensor("key_codes", key_codes),
             self._as_tensor("value_codes", value_codes),
             self.key_codebook[layer],
@@ -78,7 +83,7 @@ class KVCodec(Module):
             self._as_tensor("ends", ends),
             scale,
         )
-        output = output.float() @ self.value_inverse[layer]
+        output = output.float() @ self.value_basis[layer]
         return output.view(batch, heads, count, self.value_dim), lse.view(batch, heads, count)
 
     @torch.jit.export
@@ -87,8 +92,15 @@ class KVCodec(Module):
         keys = self._checked("keys", keys, self.key_dim, False)
         values = self._checked("values", values, self.value_dim, False)
         return (
-            _encoded(keys, self.key_transform[layer], self.key_codebook[layer]),
-            _encoded(values, self.value_transform[layer], self.value_codebook[layer]),
+            _encoded(
+                keys, self.key_transform[layer], self.key_offset[layer], self.key_codebook[layer]
+            ),
+            _encoded(
+                values,
+                self.value_transform[layer],
+                self.value_offset[layer],
+                self.value_codebook[layer],
+            ),
         )
 
     @torch.jit.export
@@ -97,8 +109,8 @@ class KVCodec(Module):
         keys = self._checked("key_codes", key_codes, self.key_dim * self.bits // 8, False)
         values = self._checked("value_codes", value_codes, self.value_dim * self.bits // 8, False)
         return (
-            _decoded(keys, self.key_codebook[layer], self.key_inverse[layer]),
-            _decoded(values, self.value_codebook[layer], self.value_inverse[layer]),
+            _decoded(keys, self.key_codebook[layer], self.key_basis[layer]),
+            _decoded(values, self.value_codebook[layer], self.value_basis[layer]),
         )
 
     def _as_tensor(self, name: str, x: Tensor) -> Tensor:
@@ -125,13 +137,13 @@ class KVCodec(Module):
         return True
 
 
-def _encoded(x: Tensor, transform: Tensor, codebook: Tensor) -> Tensor:
+def _encoded(x: Tensor, transform: Tensor, offset: Tensor, codebook: Tensor) -> Tensor:
     """The heads side by side are one product quantizer."""
-    rows = (x.detach().float() @ transform).transpose(1, 2).flatten(2)
+    rows = (x.detach().float() @ transform + offset).transpose(1, 2).flatten(2)
     codes = torch.ops.torchpq.pq_encode(rows, codebook.flatten(0, 1))
     return codes.unflatten(2, (x.size(1), codebook.size(1))).transpose(1, 2)
 
 
-def _decoded(codes: Tensor, codebook: Tensor, inverse: Tensor) -> Tensor:
+def _decoded(codes: Tensor, codebook: Tensor, basis: Tensor) -> Tensor:
     rows = torch.ops.torchpq.pq_decode(codes.transpose(1, 2).flatten(2), codebook.flatten(0, 1))
-    return rows.unflatten(2, (codes.size(1), inverse.size(1))).transpose(1, 2) @ inverse
+    return rows.unflatten(2, (codes.size(1), basis.size(1))).transpose(1, 2) @ basis

@@ -7,14 +7,16 @@ from torch import Tensor, nn
 
 from torchpq._arguments import as_floats, as_ids, as_tensor, check_device, check_width, checked_int
 from torchpq._inputs import chunks, finite_floats, first_bad_row
+from torchpq.nn._decoding import decoded
 from torchpq.nn._fitting import codebook_shape, learn_quantizer
-from torchpq.nn._geometry import decoded
 from torchpq.nn._layers.coded_product import coded_product
 from torchpq.nn._layers.replacing import check_plain_layer
 from torchpq.nn._state.changes import will_write
 from torchpq.nn._state.format import StateReader
 from torchpq.nn._state.module import Module, public
 from torchpq.nn._state.settings import Bits, Count, Row, Size
+
+torch.fx.wrap("decoded")  # it looks at its tensors
 
 
 @public
@@ -89,7 +91,7 @@ class PQEmbedding(Module):
     def forward(self, input: Tensor) -> Tensor:
         """The vectors ``[..., embedding_dim]`` of the integer indices ``input``."""
         self._check_fitted()
-        vectors = decoded(nn.functional.embedding(input, self.codes), self.codebook, self.bits)
+        vectors = decoded(torch.ops.torchpq._take_rows(input, self.codes), self.codebook, self.bits)
         if self.padding is not None and self.padding_idx is not None:
             padding = self.padding.to(vectors.dtype)  # FSDP casts parameters alone
             return torch.where((input == self.padding_idx).unsqueeze(-1), padding, vectors)

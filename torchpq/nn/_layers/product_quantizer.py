@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torchpq._arguments import as_floats, as_tensor, check_device, check_width
 from torchpq._kmeans import looked_up
 from torchpq.nn import _fitting
-from torchpq.nn._geometry import decoded, rotated, unrotated
+from torchpq.nn._decoding import decoded
+from torchpq.nn._geometry import rotated, unrotated
 from torchpq.nn._layers.masking import checked_mask
 from torchpq.nn._state.module import Module, public
 from torchpq.nn._state.settings import Bits, Flag, Size, Weight

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchpq._arguments import as_id_set, as_tensor, check_device, check_width
 from torchpq._inputs import chunk_rows
 from torchpq._kmeans import seeded
+from torchpq.nn._autograd import is_tracked
 from torchpq.nn._fitting import random_rotation
 from torchpq.nn._layers.replacing import check_plain_layer
 from torchpq.nn._state.format import StateError, StateReader
@@ -166,10 +167,7 @@ class ShortlistLinear(Module):
         )
         if self._include is not None:
             ids = _including(self._include, distances, ids, self.out_features)
-        logits = _logits_of(h, self.weight, ids)
-        if self.bias is not None:
-            logits = logits + self.bias[ids].to(logits.dtype)
-        return logits, ids
+        return _logits_of(h, self.weight, self.bias, ids), ids
 
     def _keeps_dtype(self, name: str) -> bool:
         return name in ("codes", "projection", "offset")
@@ -211,8 +209,20 @@ def _gathered_logits(h: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
     return (h.unsqueeze(-2) @ nn.functional.embedding(rows, weight).mT).squeeze(-2)
 
 
-def _logits_of(h: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
-    """Each input against its own ``rows`` of ``weight``, in pieces that bound the memory."""
+@torch.jit.script_if_tracing
+def _logits_of(h: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
+    """Each input against its own ``rows`` of ``weight``."""
+    is_alike = h.dtype == weight.dtype and h.dtype != torch.float64 and weight.is_contiguous()
+    if not torch.jit.is_scripting():
+        is_alike = is_alike and not torch.is_autocast_enabled(h.device.type)
+    if is_alike and not is_tracked([h, weight] if bias is None else [h, weight, bias]):
+        return torch.ops.torchpq._row_products(h, rows, weight, bias).to(h.dtype)
+    logits = _differentiable_logits(h, weight, rows)
+    return logits if bias is None else logits + bias[rows].to(logits.dtype)
+
+
+def _differentiable_logits(h: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
+    """In pieces that bound the memory."""
     # A recorded graph must not depend on the batch size.
     is_recorded = torch.jit.is_tracing() or torch.compiler.is_compiling()
     if is_recorded or rows.numel() <= chunk_rows(weight.size(1), rows.device):

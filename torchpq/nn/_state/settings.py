@@ -34,7 +34,7 @@ def integer(lowest: int, highest: int | None = None, **others: Any) -> Setting:
     )
 
 
-def _one_of(*choices: int, **others: Any) -> Setting:
+def _number_among(*choices: int, **others: Any) -> Setting:
     def checked(name: str, value: Any) -> int:
         if checked_int(name, value, -(2**63)) not in choices:
             first = ", ".join(map(str, choices[:-1]))
@@ -126,13 +126,13 @@ def _checked_weight(name: str, value: Any) -> float:
 Size = Annotated[int, integer(1)]
 Count = Annotated[int, integer(1, follows_state=True)]
 Bits = Annotated[int, integer(1, 16)]
-ScalarBits = Annotated[int, _one_of(4, 8)]
-ChannelBits = Annotated[int, _one_of(4, 2, 1)]
+ScalarBits = Annotated[int, _number_among(4, 8)]
+ChannelBits = Annotated[int, _number_among(4, 2, 1)]
 Precision = Annotated[torch.dtype, Setting(torch.uint8, _checked_precision)]
 Results = Annotated[int, integer(0, may_change=lambda _: True)]
 Probes = Annotated[int, integer(1, may_change=lambda _: True)]
 Refine = Annotated[int, integer(0, may_change=bool)]  # at 0 there are no vectors to refine by
-RefineBits = Annotated[int, _one_of(16, 8, since=2)]
+RefineBits = Annotated[int, _number_among(16, 8, since=2)]
 Width = Annotated[int | None, _integer_or_none(1, since=2)]
 Flag = Annotated[bool, Setting(torch.bool, lambda _, value: bool(value))]
 Switch = Annotated[bool, Setting(torch.bool, lambda _, value: bool(value), lambda _: True, since=2)]

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchpq.nn._decoding import decoded
 from torchpq.nn._fitting import codebook_shape, identity, learn_codebook
-from torchpq.nn._geometry import decoded, is_tracked, left_out
+from torchpq.nn._geometry import left_out
 from torchpq.nn._indexes.filters import Scope
 from torchpq.nn._indexes.gradients import through_codes
 from torchpq.nn._indexes.members import Member
@@ -60,9 +61,7 @@ class ProductCodes(VectorIndex):
         return {"codes": torch.ops.torchpq.pq_encode(x, self.codebook)}
 
     def _decode(self, columns: dict[str, Tensor]) -> Tensor:
-        if is_tracked([self.codebook]) or torch.jit.is_tracing():
-            return decoded(columns["codes"], self.codebook, self.bits)
-        return torch.ops.torchpq.pq_decode(columns["codes"], self.codebook)
+        return decoded(columns["codes"], self.codebook, self.bits)
 
     def _scan(
         self, queries: Tensor, k: int, scope: Scope | None, refine: int

@@ -15,15 +15,16 @@ from torchpq._arguments import (
     checked_int,
     is_distributed,
 )
-from torchpq.nn._geometry import is_tracked, unit
+from torchpq._kmeans import looked_up
+from torchpq.nn._autograd import is_tracked
+from torchpq.nn._geometry import unit
 from torchpq.nn._layers.masking import checked_mask
 from torchpq.nn._layers.vector_quantizer import learning, recomputation
 from torchpq.nn._layers.vector_quantizer.stages import (
-    as_seen,
-    codewords_of,
-    quantize_stage,
-    row_errors,
-    squared_error,
+    Stages,
+    output_and_loss,
+    quantize,
+    usable_rows,
 )
 from torchpq.nn._state.module import Module, public
 from torchpq.nn._state.settings import Axis, Decay, Distance, Flag, Size, Unsaved, Weight
@@ -128,36 +129,24 @@ class VectorQuantizer(Module):
         """
         x, used = self._channels_last(x), self._stages_used(stages)
         if mask is not None:
-            mask = checked_mask(mask, x).reshape(-1, 1)
-        given = x.reshape(-1, self.dim)
-        rows, skipped = _usable_rows(given, mask)
+            mask = checked_mask(mask, x).flatten()
+        rows = x.reshape(-1, self.dim)
         if not self.training:
             self._check_started()
-            quantized, labels, loss = self._quantize(rows, skipped, self.codebook, used)[:3]
+            quantized, loss, done = self._quantize(rows, mask, self.codebook, used, False)
         elif torch.jit.is_scripting():
             raise RuntimeError("a scripted VectorQuantizer cannot train; call eval() on it")
         else:
-            quantized, labels, loss = self._step(rows, skipped, used)
-        # Zero, but that it carries the gradient, and shows a row that is not finite as NaN.
-        through = given - given.detach()
-        if mask is not None:
-            through = torch.where(mask, through, 0.0)
-        quantized = (quantized.to(x.dtype) + through).view(x.shape).movedim(-1, self.axis)
-        return quantized, self._indices(labels, x), loss
+            quantized, loss, done = self._step(rows, mask, used)
+        return quantized.view(x.shape).movedim(-1, self.axis), _shaped_like(done.indices, x), loss
 
     @torch.jit.export
     def encode(self, x: Tensor) -> Tensor:
         """The indices that a call would return. It changes nothing, in training mode too."""
         self._check_started()
-        x = self._channels_last(x).detach()
-        rows, skipped = _usable_rows(x.reshape(-1, self.dim), None)
-        labels: list[Tensor] = []
-        for codebook in self._as_used(self.codebook.detach()).unbind():
-            seen = as_seen(rows, self.groups, self.metric == "cosine")
-            codewords, own = quantize_stage(seen, codebook, skipped)
-            rows = rows - codewords
-            labels.append(own)
-        return self._indices(labels, x)
+        x, codebooks = self._channels_last(x).detach(), self._as_used(self.codebook.detach())
+        done = quantize(x.reshape(-1, self.dim), codebooks, None, self.metric == "cosine", False)
+        return _shaped_like(done.indices, x)
 
     @torch.jit.export
     def decode(self, indices: Tensor) -> Tensor:
@@ -177,46 +166,23 @@ class VectorQuantizer(Module):
         labels = indices.clamp_min(0).masked_fill(is_outside, groups * self.codebook_size)
         total = torch.zeros((), dtype=torch.float32, device=indices.device)
         for stage, own in enumerate(labels.split(groups, -1)):
-            codewords = codewords_of(self.codebook[stage], own).unflatten(-1, [groups, -1])
+            codewords = looked_up(self.codebook[stage], own).unflatten(-1, [groups, -1])
             is_absent = indices.narrow(-1, stage * groups, groups).unsqueeze(-1) < 0
             total = total + self._as_used(codewords).masked_fill(is_absent, 0)
         return total.flatten(-2).movedim(-1, self.axis).to(self.codebook.dtype)
 
     def _quantize(
-        self, rows: Tensor, skipped: Tensor, codebook: Tensor, used: int
-    ) -> tuple[Tensor, list[Tensor], Tensor, list[Tensor], list[Tensor]]:
-        """The codewords' sum, the labels, the loss, and to learn from, the inputs and errors."""
-        codebooks = self._as_used(codebook[:used]).unbind()
-        inputs: list[Tensor] = []
-        labels: list[Tensor] = []
-        errors: list[Tensor] = []
-        commitments: list[Tensor] = []
-        pulls: list[Tensor] = []
-        quantized = rows
-        for stage in range(used):
-            seen = as_seen(rows, self.groups, self.metric == "cosine")
-            codewords, own = quantize_stage(seen, codebooks[stage], skipped)
-            inputs.append(seen.detach())
-            labels.append(own)
-            if self.decay is None:
-                pulls.append(squared_error(codewords, inputs[-1]))
-                codewords = codewords.detach()
-            commitments.append(squared_error(seen, codewords))
-            if self.training:
-                errors.append(row_errors(seen, codewords, self.groups))
-            quantized = codewords if stage == 0 else quantized + codewords
-            if stage + 1 < used:
-                rows = rows - codewords
-        loss = self.commitment * torch.stack(commitments).sum()
-        if self.decay is None:
-            loss = loss + torch.stack(pulls).sum()
-        count = skipped.logical_not().sum().clamp_min(1) * (used * self.dim)
-        return quantized, labels, loss / count, inputs, errors
+        self, rows: Tensor, mask: Tensor | None, codebook: Tensor, used: int, learns: bool
+    ) -> tuple[Tensor, Tensor, Stages]:
+        codebooks, is_cosine = self._as_used(codebook[:used]), self.metric == "cosine"
+        done = quantize(rows, codebooks, mask, is_cosine, learns)
+        quantized, loss = output_and_loss(
+            rows, codebooks, mask, done, is_cosine, self.commitment, self.decay is None
+        )
+        return quantized, loss, done
 
     @torch.jit.unused
-    def _step(
-        self, rows: Tensor, skipped: Tensor, used: int
-    ) -> tuple[Tensor, list[Tensor], Tensor]:
+    def _step(self, rows: Tensor, mask: Tensor | None, used: int) -> tuple[Tensor, Tensor, Stages]:
         if self._is_sharded:
             raise RuntimeError(
                 "FSDP has sharded this VectorQuantizer's codebook, which could then neither start "
@@ -224,39 +190,28 @@ class VectorQuantizer(Module):
             )
         is_compiling = torch.compiler.is_compiling()
         if not is_compiling and recomputation.is_recomputing():
-            codebook = self._standing_in(self._history.codebook_for(rows))
-            return self._quantize(rows, skipped, codebook, used)[:3]
+            codebook = self._standing_in(self._history.codebook_for(_identifying(rows, mask)))
+            return self._quantize(rows, mask, codebook, used, False)
 
-        is_first, group = not self._fitted, self._ranks()
+        is_first, group, is_cosine = not self._fitted, self._ranks(), self.metric == "cosine"
         learned = learning.Codewords(self.codebook.detach(), self.counts, self.idle, self.calls)
-        is_cosine, unused = self.metric == "cosine", _with_a_row(skipped, True)
         if is_first:
-            batch = learning.Batch(unused, 1, 1, group)
-            learning.start_codebook(
-                learned, _with_a_row(rows.detach(), 0), unused, batch, is_cosine
-            )
-            self._fitted = is_compiling or bool(batch.total)
+            is_usable = _usable(rows, mask)
+            total = learning.start_codebook(learned, rows.detach(), is_usable, group, is_cosine)
+            self._fitted = is_compiling or bool(total)
         if is_compiling:
-            self._history.refuse_checkpoint(skipped)
             codebook = self._standing_in(torch.ops.torchpq_layers.snapshot(learned.values))
         else:
             if recomputation.may_be_recomputed():
-                self._history.record(rows, learned.values)
+                self._history.record(_identifying(rows, mask), learned.values)
             # Backward may read a parameter, which a revival changes.
             codebook = self.codebook.clone() if self.decay is None else self.codebook
 
-        quantized, labels, loss, inputs, errors = self._quantize(rows, skipped, codebook, used)
-        learning.update_codebook(
-            learned,
-            [_with_a_row(x, 0) for x in inputs],
-            [_with_a_row(own, -1) for own in labels],
-            [_with_a_row(own, 0) for own in errors],
-            learning.Batch(unused, self.stages, used, group),
-            self.decay,
-            is_cosine,
-            revives=not is_first,
-        )
-        return quantized, labels, loss
+        quantized, loss, done = self._quantize(rows, mask, codebook, used, True)
+        if is_compiling:
+            self._history.refuse_checkpoint(done.is_usable)
+        learning.update_codebook(learned, done, group, self.decay, is_cosine, not is_first)
+        return quantized, loss, done
 
     def _standing_in(self, copy: Tensor) -> Tensor:
         """``copy``, whose gradient goes to the codebook."""
@@ -273,10 +228,6 @@ class VectorQuantizer(Module):
 
     def _as_used(self, codewords: Tensor) -> Tensor:
         return unit(codewords.float()) if self.metric == "cosine" else codewords.float()
-
-    def _indices(self, labels: list[Tensor], x: Tensor) -> Tensor:
-        shape = list(x.shape[:-1]) + [len(labels) * self.groups]  # noqa: RUF005
-        return torch.cat(labels, 1).long().view(shape)
 
     def _channels_last(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting() and not isinstance(x, Tensor):
@@ -316,18 +267,18 @@ class VectorQuantizer(Module):
         return name != "codebook" or self.decay is not None
 
 
-def _usable_rows(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """``x`` in float32 with zeros for its masked or not finite rows, and which those are."""
-    rows = x.float()
-    is_usable = (torch.ops.torchpq.l2norm(rows.detach(), True) < math.inf).unsqueeze(-1)
-    if mask is not None:
-        is_usable = is_usable & mask
-    return torch.where(is_usable, rows, 0.0), is_usable.logical_not()
+def _shaped_like(indices: Tensor, x: Tensor) -> Tensor:
+    return indices.view(list(x.shape[:-1]) + [indices.size(1)])  # noqa: RUF005
 
 
-def _with_a_row(x: Tensor, filler: int) -> Tensor:
-    """A rank with an empty batch learns as one with a masked row."""
-    return x if len(x) > 0 else x.new_full((1, x.size(1)), filler)
+def _usable(rows: Tensor, mask: Tensor | None) -> Tensor:
+    is_finite = torch.ops.torchpq.l2norm(as_floats("x", rows.detach()), True) < math.inf
+    return is_finite if mask is None else is_finite & mask
+
+
+def _identifying(rows: Tensor, mask: Tensor | None) -> Tensor:
+    """What tells one call from another. Padding may be anything, and differ when recomputed."""
+    return usable_rows(rows.detach(), _usable(rows, mask))
 
 
 @torch.jit.script_if_tracing

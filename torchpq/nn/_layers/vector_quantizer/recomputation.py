@@ -44,9 +44,9 @@ class History:
         self.calls = [it for it in self.calls if not it.is_finished and it.number > oldest]
         self.calls.append(_Call(self.count, _fingerprint(rows), codebook.detach().clone()))
 
-    def refuse_checkpoint(self, skipped: Tensor) -> None:
+    def refuse_checkpoint(self, anything: Tensor) -> None:
         """The compiler leaves a checkpoint to eager mode if that has a side effect."""
-        self.latest = skipped
+        self.latest = anything
 
     def codebook_for(self, rows: Tensor) -> Tensor:
         """Only telling several calls apart waits for a GPU."""

@@ -1,14 +1,44 @@
-"""One stage of a ``VectorQuantizer``.
+"""The stages of a ``VectorQuantizer``, with their loss and its gradient.
 
-Rows are float32 ``[N, G * d]``, a stage's codebook is float32 ``[G, K, d]``, and labels are int32
-``[N, G]``. ``skipped [N, 1]`` marks the rows that take no part. They are zero, with label -1.
+Rows are ``[N, G * d]``, and the codebooks of the stages in use are float32 ``[S, G, K, d]``.
 """
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchpq._arguments import as_floats
 from torchpq._kmeans import looked_up
+from torchpq.nn._autograd import is_ordinary, is_tracked
 from torchpq.nn._geometry import unit
+
+
+class Stages(NamedTuple):
+    """What the stages made of some rows. A row that is not usable is zero, with index -1."""
+
+    quantized: Tensor  # [N, G * d]
+    indices: Tensor  # [N, S * G]
+    clusters: Tensor  # [S, N, G]: the index among the codewords of all stages
+    errors: Tensor  # [S, N, G]: squared
+    inputs: Tensor  # [S, N, G * d]: what each stage compared with its codewords
+    slope: Tensor  # [N, G * d]: the sum of each stage's input less its codeword
+    is_usable: Tensor  # [N]: neither masked nor infinite in length
+
+
+def quantize(
+    rows: Tensor, codebooks: Tensor, mask: Tensor | None, is_cosine: bool, keeps_inputs: bool
+) -> Stages:
+    quantized, indices, clusters, errors, inputs, slope, is_usable = (
+        torch.ops.torchpq._quantize_stages(
+            as_floats("x", rows),
+            codebooks,
+            mask,
+            is_cosine,
+            codebooks.size(0) if keeps_inputs else 1,
+        )
+    )
+    return Stages(quantized, indices, clusters, errors, inputs, slope, is_usable)
 
 
 def as_seen(rows: Tensor, groups: int, is_cosine: bool) -> Tensor:
@@ -16,24 +46,82 @@ def as_seen(rows: Tensor, groups: int, is_cosine: bool) -> Tensor:
     return unit(rows.unflatten(1, [groups, -1])).flatten(1) if is_cosine else rows
 
 
-def quantize_stage(rows: Tensor, codebook: Tensor, skipped: Tensor) -> tuple[Tensor, Tensor]:
-    """The nearest codewords, differentiable in the codebook, and their labels."""
-    labels = torch.ops.torchpq._assign(rows.detach(), codebook.detach())
-    return codewords_of(codebook, labels).masked_fill_(skipped, 0), labels.masked_fill(skipped, -1)
+def usable_rows(rows: Tensor, is_usable: Tensor) -> Tensor:
+    return torch.where(is_usable.unsqueeze(-1), rows.float(), 0.0)
 
 
-def codewords_of(codebook: Tensor, labels: Tensor) -> Tensor:
-    if not torch.jit.is_tracing() and codebook.size(0) == 1:
-        return torch.nn.functional.embedding(labels.squeeze(-1), codebook[0])
-    return looked_up(codebook, labels)
+@torch.jit.script_if_tracing
+def output_and_loss(
+    rows: Tensor,
+    codebooks: Tensor,
+    mask: Tensor | None,
+    done: Stages,
+    is_cosine: bool,
+    commitment: float,
+    pulls_codewords: bool,
+) -> tuple[Tensor, Tensor]:
+    """Both are differentiable: the output, in the dtype of ``rows``, straight through."""
+    count = done.is_usable.sum().clamp_min(1) * (codebooks.size(0) * rows.size(1))
+    loss = done.errors.sum() * (commitment + float(pulls_codewords)) / count
+    quantized = done.quantized.to(rows.dtype)
+    if not is_tracked([rows, codebooks]):
+        return quantized, loss
+    if not torch.jit.is_scripting():  # noqa: SIM102  (a script skips only a branch of its own)
+        if not (is_cosine or codebooks.requires_grad) and is_ordinary():
+            loss = _Committing.apply(rows, [loss], done, 2 * commitment / count)
+            return _PassingThrough.apply(rows, [quantized], mask), loss
+    again = _squared_errors(rows, codebooks, done, is_cosine, commitment) / count
+    through = rows - rows.detach()
+    if mask is not None:
+        through = torch.where(mask.unsqueeze(-1), through, 0.0)
+    return quantized + through, loss + (again - again.detach())
 
 
-def squared_error(a: Tensor, b: Tensor) -> Tensor:
-    """``mse_loss(reduction="sum")`` without its comparison of sizes, at which a trace warns."""
-    return torch.ops.aten.mse_loss(a, b, 2)
+def _squared_errors(
+    rows: Tensor, codebooks: Tensor, done: Stages, is_cosine: bool, commitment: float
+) -> Tensor:
+    """The sum that the loss is a mean of, again in plain PyTorch."""
+    left, groups = usable_rows(rows, done.is_usable), codebooks.size(1)
+    total = left.new_zeros(())
+    for stage, labels in enumerate(done.indices.clamp_min(0).split(groups, 1)):
+        seen = as_seen(left, groups, is_cosine)
+        codewords = usable_rows(looked_up(codebooks[stage], labels), done.is_usable)
+        total = total + commitment * (seen - codewords.detach()).square().sum()
+        if is_tracked([codebooks]):
+            total = total + (codewords - seen.detach()).square().sum()
+        left = left - codewords.detach()
+    return total
 
 
-def row_errors(rows: Tensor, codewords: Tensor, groups: int) -> Tensor:
-    """The squared distance of each slice to its codeword, ``[N, G]``."""
-    left = rows.detach() - codewords.detach()
-    return torch.ops.torchpq.l2norm(left.unflatten(1, [groups, -1]), True)
+# These two are given their result in a list, as autograd would make a view of a bare tensor.
+
+
+class _PassingThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, result: list[Tensor], mask: Tensor | None) -> Tensor:
+        ctx.save_for_backward(mask)
+        return result[0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        (mask,) = ctx.saved_tensors
+        return upstream if mask is None else upstream.where(mask[:, None], 0.0), None, None
+
+
+class _Committing(torch.autograd.Function):
+    """Under l2 the loss is a quadratic in each row, whose slope the op has summed already."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, result: list[Tensor], done: Stages, factor: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(rows, done.slope, done.is_usable, factor)
+        ctx.stages = len(done.errors)
+        return result[0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        rows, slope, is_usable, factor = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            slope = slope + ctx.stages * usable_rows(rows - rows.detach(), is_usable)
+        return slope * (upstream * factor), None, None, None

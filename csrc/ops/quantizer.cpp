@@ -1,0 +1,217 @@
+#include "kernels/quantizer.h"
+
+#include "kernels/codec.h"
+#include "kernels/rowwise.h"
+#include "ops/backends.h"
+#include "ops/shapes.h"
+
+namespace torchpq::ops {
+namespace {
+
+using Maybe = std::optional<Tensor>;
+
+// Returns quantized, indices, clusters, errors, inputs, slope and is_usable, as in FinishStage.
+// `inputs` is what each stage saw. With kept = 1 it is only the last stage's, to save memory.
+template <class Backend>
+auto _quantize_stages(const Tensor& x, const Tensor& codebooks, const Maybe& mask, bool is_cosine,
+                      int64_t kept)
+    -> std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> {
+  Call call("_quantize_stages", "x", x);
+  call.check_dims("x", x, 2, "[N, G * d]");
+  call.check(codebooks.dim() == 4 && codebooks.numel() > 0 &&
+                 codebooks.size(0) * codebooks.size(2) <= INT32_MAX,
+             "codebooks must have shape [S, G, C, d] with 1 <= S * C < 2**31, got ",
+             Described{codebooks});
+  const int64_t stages = codebooks.size(0);
+  const int64_t rows = x.size(0);
+  Codebook book{call.float32("codebooks", codebooks), codebooks.size(1), codebooks.size(2),
+                codebooks.size(3)};
+  const int64_t dim = book.dim();
+  call.check_width("x", x, dim, "the codebooks' G * d");
+  call.check(kept == 1 || kept == stages, "kept must be 1 or ", stages, ", got ", kept);
+  const Floats values = call.floats("x", x);
+  const bool* allowed = call.mask(mask, rows);
+
+  const auto results = std::tuple{call.empty({rows, dim}, ScalarType::Float),
+                                  call.empty({rows, stages * book.m}, ScalarType::Long),
+                                  call.empty({stages, rows, book.m}, ScalarType::Int),
+                                  call.empty({stages, rows, book.m}, ScalarType::Float),
+                                  call.empty({kept, rows, dim}, ScalarType::Float),
+                                  call.empty({rows, dim}, ScalarType::Float),
+                                  call.empty({rows}, ScalarType::Bool)};
+  if (rows == 0) return results;
+  const auto& [quantized, indices, clusters, errors, inputs, slope, is_usable] = results;
+  float* all_seen = output_data<float>(inputs);
+  const auto seen_by = [&](int64_t stage) { return all_seen + stage % kept * rows * dim; };
+  auto* apart = is_cosine ? static_cast<float*>(call.scratch(4 * rows * dim)) : nullptr;
+  const auto left_for = [&](int64_t stage) { return is_cosine ? apart : seen_by(stage); };
+  auto* squares = static_cast<float*>(call.scratch(4 * rows));
+  auto* labels = static_cast<int32_t*>(call.scratch(4 * rows * book.m));
+
+  const StartStages start{values,     rows, dim, allowed, squares, output_data<bool>(is_usable),
+                          left_for(0)};
+  run<Backend>(call, l2norm, L2norm{values, rows, dim, true, squares});
+  run<Backend>(call, start_stages, start);
+  for (int64_t stage = 0; stage < stages; ++stage, book.data += book.ksub * dim) {
+    float* seen = seen_by(stage);
+    if (is_cosine) run<Backend>(call, normalize, Normalize{apart, rows * book.m, book.dsub, seen});
+    run<Backend>(
+        call, pq_encode,
+        PqEncode{
+            {seen, Dtype::kFloat32}, rows, book, {book.m, 32}, reinterpret_cast<uint8_t*>(labels)});
+    run<Backend>(call, finish_stage,
+                 FinishStage{start, stage, stages, book, labels, seen, left_for(stage),
+                             stage + 1 < stages ? left_for(stage + 1) : nullptr,
+                             output_data<float>(quantized), output_data<float>(slope),
+                             output_data<int64_t>(indices),
+                             output_data<int32_t>(clusters) + stage * rows * book.m,
+                             output_data<float>(errors) + stage * rows * book.m});
+  }
+  return results;
+}
+
+TORCHPQ_REGISTER(_quantize_stages,
+                 "(Tensor x, Tensor codebooks, Tensor? mask, bool is_cosine, int kept) -> (Tensor, "
+                 "Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)")
+
+// Reads the arguments that have an entry for each codeword, as the first one has.
+class EachCodeword {
+ public:
+  EachCodeword(Call& call, const char* name, const Tensor& first, int64_t dims)
+      : call_(call), codewords_(sizes_in(call, name, first, dims)) {}
+
+  const Codewords& codewords() const { return codewords_; }
+
+  Shape shape(const Shape& tail = {}) const {
+    Shape all{codewords_.stages, codewords_.groups, codewords_.size};
+    all.insert(all.end(), tail.begin(), tail.end());
+    return all;
+  }
+
+  const Tensor& checked(const char* name, const Tensor& tensor, const Shape& tail = {}) const {
+    return shaped(call_, name, tensor, tail.empty() ? "[S, G, C]" : "[S, G, C, _]", shape(tail));
+  }
+
+  const float* floats(const char* name, const Tensor& tensor, const Shape& tail = {}) const {
+    return call_.float32(name, checked(name, tensor, tail));
+  }
+
+  const bool* flags(const char* name, const Tensor& tensor) const {
+    call_.check(tensor.scalar_type() == ScalarType::Bool, name, " must be bool, got ",
+                Described{tensor});
+    return static_cast<const bool*>(call_.dense(name, checked(name, tensor), ScalarType::Bool));
+  }
+
+ private:
+  static Codewords sizes_in(const Call& call, const char* name, const Tensor& first, int64_t dims) {
+    call.check(first.dim() == dims && first.numel() > 0, name, " must have ", dims,
+               " dimensions, none empty, got ", Described{first});
+    return {first.size(0), first.size(1), first.size(2)};
+  }
+
+  Call& call_;
+  Codewords codewords_;
+};
+
+constexpr int64_t kCandidates = FindRevivals::kCandidates;
+
+// Returns next_idle, is_dead, candidates, candidate_errors and has_rows.
+template <class Backend>
+auto _find_revivals(const Tensor& hits, const Tensor& idle, const Tensor& errors,
+                    const Tensor& ends, const Tensor& calls, const Maybe& places, double patience)
+    -> std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> {
+  Call call("_find_revivals", "hits", hits);
+  const EachCodeword each(call, "hits", hits, 3);
+  const Codewords& codewords = each.codewords();
+  call.check_dims("errors", errors, 3, "[U, N, G]");
+  call.check_width("errors", errors, codewords.groups, "the G of hits");
+  const int64_t rows = errors.size(1);
+  const auto integers = [&](const char* name, const Tensor& tensor, const char* layout,
+                            const Shape& shape) {
+    return call.int64(name, shaped(call, name, tensor, layout, shape));
+  };
+  const auto results = std::tuple{call.empty(each.shape(), ScalarType::Float),
+                                  call.empty(each.shape(), ScalarType::Bool),
+                                  call.empty(each.shape({kCandidates}), ScalarType::Long),
+                                  call.empty(each.shape({kCandidates}), ScalarType::Float),
+                                  call.empty({codewords.stages}, ScalarType::Float)};
+  const auto& [next_idle, is_dead, candidates, candidate_errors, has_rows] = results;
+  run<Backend>(call, find_revivals,
+               FindRevivals{codewords,
+                            {integers("ends", ends, "[N]", {rows}), rows, errors.size(0),
+                             places ? integers("places", *places, "[S, 2]", {codewords.stages, 2})
+                                    : nullptr},
+                            each.floats("hits", hits),
+                            each.floats("idle", idle),
+                            call.float32("errors", errors),
+                            integers("calls", calls, "[1]", {1}),
+                            static_cast<float>(patience),
+                            output_data<float>(next_idle),
+                            output_data<bool>(is_dead),
+                            output_data<int64_t>(candidates),
+                            output_data<float>(candidate_errors),
+                            output_data<float>(has_rows)});
+  return results;
+}
+
+TORCHPQ_REGISTER(_find_revivals,
+                 "(Tensor hits, Tensor idle, Tensor errors, Tensor ends, Tensor calls, Tensor? "
+                 "places, float patience) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
+
+template <class Backend>
+Tensor _aim_codewords(const Tensor& means, const Tensor& is_dead, const Tensor& candidates,
+                      const Tensor& candidate_errors, const Tensor& inputs) {
+  Call call("_aim_codewords", "means", means);
+  const EachCodeword each(call, "means", means, 4);
+  const int64_t dsub = means.size(3);
+  call.check_dims("inputs", inputs, 3, "[U, N, G * d]");
+  call.check_width("inputs", inputs, means.size(1) * dsub, "the G * d of means");
+  Tensor targets = call.empty(shape_of(means), ScalarType::Float);
+  run<Backend>(
+      call, aim_codewords,
+      AimCodewords{each.codewords(), dsub, call.float32("means", means),
+                   each.flags("is_dead", is_dead),
+                   call.int64("candidates", each.checked("candidates", candidates, {kCandidates})),
+                   each.floats("candidate_errors", candidate_errors, {kCandidates}),
+                   call.float32("inputs", inputs), inputs.size(0), inputs.size(1),
+                   output_data<float>(targets)});
+  return targets;
+}
+
+TORCHPQ_REGISTER(
+    _aim_codewords,
+    "(Tensor means, Tensor is_dead, Tensor candidates, Tensor candidate_errors, Tensor "
+    "inputs) -> Tensor")
+
+// Returns the next values, counts and idle.
+template <class Backend>
+auto _move_codewords(const Tensor& values, const Tensor& targets, const Tensor& counts,
+                     const Tensor& hits, const Tensor& idle, const Tensor& is_dead,
+                     const Tensor& has_rows, double weight, bool follows, bool is_cosine)
+    -> std::tuple<Tensor, Tensor, Tensor> {
+  Call call("_move_codewords", "values", values);
+  const EachCodeword each(call, "values", values, 4);
+  const int64_t dsub = values.size(3);
+  const Tensor next_values = call.empty(shape_of(values), ScalarType::Float);
+  const Tensor next_counts = call.empty(each.shape(), ScalarType::Float);
+  const Tensor next_idle = call.empty(each.shape(), ScalarType::Float);
+  run<Backend>(
+      call, move_codewords,
+      MoveCodewords{
+          each.codewords(), dsub, call.float32("values", values),
+          each.floats("targets", targets, {dsub}), each.floats("counts", counts),
+          each.floats("hits", hits), each.floats("idle", idle), each.flags("is_dead", is_dead),
+          call.float32("has_rows", shaped(call, "has_rows", has_rows, "[S]", {values.size(0)})),
+          static_cast<float>(weight), follows, is_cosine, output_data<float>(next_values),
+          output_data<float>(next_counts), output_data<float>(next_idle)});
+  return {next_values, next_counts, next_idle};
+}
+
+TORCHPQ_REGISTER(
+    _move_codewords,
+    "(Tensor values, Tensor targets, Tensor counts, Tensor hits, Tensor idle, Tensor "
+    "is_dead, Tensor has_rows, float weight, bool follows, bool is_cosine) -> (Tensor, "
+    "Tensor, Tensor)")
+
+}  // namespace
+}  // namespace torchpq::ops

@@ -1,0 +1,90 @@
+"""The private ops of layers and gradients. ``csrc/kernels/gradients.h`` and ``quantizer.h`` say
+what they do."""
+
+from torchpq._ops.codec import CODEBOOK
+from torchpq._ops.declaration import declare
+
+declare("_take_rows", "uint8 [..., B]", ids="integer [...]", table="uint8 [N, B]")
+declare(
+    "_row_products",
+    "float32 [..., k]",
+    weight="float [N, W]",
+    x="float [..., W]",
+    rows="integer [..., k]",
+    bias="float [N]",
+)
+declare(
+    "_query_gradients",
+    "float32 [..., D]",
+    queries="float [..., D]",
+    rows="float_or_bits [..., k, _]",
+    upstream="float [..., k]",
+    codebook=CODEBOOK,
+    centroids="float [C, D]",
+    lists="integer [..., k]",
+    scales="float [..., k]",
+)
+declare(
+    "_codebook_gradients",
+    "float32 [M, K, dsub]",
+    codebook=CODEBOOK,
+    queries="float [N, M * dsub]",
+    rows="uint8 [N, k, ceil(M * bits / 8)]",
+    upstream="float [N, k]",
+    centroids="float [C, M * dsub]",
+    lists="integer [N, k]",
+)
+
+# S stages, each with M groups of C codewords. A rank has N rows for the first U stages.
+ROWS, EACH, CODEWORDS = "[N, M * dsub]", "[S, M, C]", "[S, M, C, dsub]"
+CANDIDATES = "[S, M, C, candidates]"
+
+declare(
+    "_quantize_stages",
+    f"float32 {ROWS}",
+    "int64 [N, S * M]",
+    "int32 [S, N, M]",
+    "float32 [S, N, M]",
+    "float32 [kept, N, M * dsub]",
+    f"float32 {ROWS}",
+    "bool [N]",
+    codebooks=f"float {CODEWORDS}",
+    x=f"float {ROWS}",
+    mask="bool [N]",
+)
+declare(
+    "_find_revivals",
+    f"float32 {EACH}",
+    f"bool {EACH}",
+    f"int64 {CANDIDATES}",
+    f"float32 {CANDIDATES}",
+    "float32 [S]",
+    hits=f"float {EACH}",
+    idle=f"float {EACH}",
+    errors="float [U, N, M]",
+    ends="integer [N]",
+    calls="integer [_]",
+    places="integer [S, _]",
+)
+declare(
+    "_aim_codewords",
+    f"float32 {CODEWORDS}",
+    means=f"float {CODEWORDS}",
+    is_dead=f"bool {EACH}",
+    candidates=f"integer {CANDIDATES}",
+    candidate_errors=f"float {CANDIDATES}",
+    inputs="float [U, N, M * dsub]",
+)
+declare(
+    "_move_codewords",
+    f"float32 {CODEWORDS}",
+    f"float32 {EACH}",
+    f"float32 {EACH}",
+    values=f"float {CODEWORDS}",
+    targets=f"float {CODEWORDS}",
+    counts=f"float {EACH}",
+    hits=f"float {EACH}",
+    idle=f"float {EACH}",
+    is_dead=f"bool {EACH}",
+    has_rows="float [S]",
+)
