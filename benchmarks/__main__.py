@@ -1,9 +1,10 @@
 """Times named workloads, each after checking its result.
 
 Rows: S search, T search at a high recall, F under a filter, U updates, V a quantizer's step,
-K attention, H Hamming, E encode, D decode, B build, N l2norm and A argmax on CUDA; C on the CPU. A
-prefix selects its family (S, C5). With no names, all rows of the default device run. T1 to T5 run
-cuVS beside them, and V and C11 vector-quantize-pytorch, wherever it can be imported.
+G gradients and layers, K attention, H Hamming, E encode, D decode, B build, N l2norm and A argmax
+on CUDA; C on the CPU. A prefix selects its family (S, C5). With no names, all rows of the default
+device run. T1 to T5 run cuVS beside them, and V and C11 vector-quantize-pytorch, wherever it can be
+imported.
 
 Studies, on the GPU if there is one:
   sweep, scalars    one size at a time, for PQ and for scalar codes
@@ -15,8 +16,8 @@ Studies, on the GPU if there is one:
   perplexity        of a PQCache, beside transformers' QuantizedCache if hqq can be imported
   generate          a step of a whole model with a PQCache, beside the stock cache
 
-The T rows, F1 to F4, C8, C9, frontier, choices, and shares on a GPU need text1m, which transformers
-makes on first use.
+The T rows, F1 to F4, G1, C8, C9, frontier, choices, and shares on a GPU need text1m, which
+transformers makes on first use.
 
 The exit status is 1 if anything fails, or if a row misses its required time or recall, or exceeds
 a LIMIT on bytes a vector, build time or memory.

@@ -156,7 +156,7 @@ def filtered_search(
         partial(index, queries, k, **chosen.arguments),
         recall=checked_recall(index, corpus, queries, k, chosen),
         least_recall=unfiltered - RECALL_LOSS,
-        unfiltered=partial(index, queries, k),
+        baseline=partial(index, queries, k),
         note=f"{layout} nprobe={index.nprobe}, recall {unfiltered:.3f} unfiltered",
     )
 

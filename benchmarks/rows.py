@@ -23,6 +23,7 @@ from benchmarks.filtered import (
     own_part,
     own_shop_and_price,
 )
+from benchmarks.gradients import embedding, search_and_backward, shortlist
 from benchmarks.training import PEER, quantizer_step
 from benchmarks.trials import (
     Trial,
@@ -44,7 +45,7 @@ class Target:
     ms: float = float("inf")
     ratio: float = 0  # the best peer's time over torchpq's
     share: float = 0  # of the hardware's ceiling
-    slowdown: float = float("inf")  # the time over that without a filter
+    slowdown: float = float("inf")  # the time over that of the plain search
 
     def met_by(self, ms: float, ratio: float | None, share: float, slowdown: float) -> bool | None:
         """None where it hangs on a peer that was not timed."""
@@ -94,6 +95,7 @@ def cpu(trial, arguments, required, goal) -> Row:
 M, MI = 1_000_000, 2**20
 CODEC_1, CODEC_2 = (M, 128, 32, float32), (M, 768, 96, float32)
 KV_CACHE = (32_768, 4096, 1024, float16)
+TABLE, HEAD = (M, 128, 32, 2**18), (4096, 128_256, 2048, 1000)
 FAISS, TORCH, COMPILED = "Faiss", "torch", "torch.compile"
 CAGRA, CUVS_SQ = "CAGRA", "cuVS IVF-SQ"
 TEXT, TEXT_HIGHER, TEXT_ON_CPU = (Layout(n, codes="SQ", metric="cosine") for n in (2048, 1024, 512))
@@ -139,6 +141,13 @@ ROWS = {
               limits={"peak_bytes": 2**29}),
     "V3": gpu(quantizer_step, (24_000, 128, 1024, 8), 2.0, 1.0, {PEER: 16.0}),
     "V4": gpu(quantizer_step, (4096, 32, 256, 3), 1.0, 0.4, {PEER: 6.03}),
+    "G1": Row(search_and_backward, ("text1m", Layout(1024, 96, metric="ip"), 1024, 200),
+              Target(slowdown=2), Target(slowdown=1.4)),
+    "G2a": Row(embedding, (*TABLE, False), Target(ratio=1), Target(ratio=1 / 0.6)),
+    "G2b": Row(embedding, (*TABLE, True), Target(ratio=1), Target(ratio=1 / 0.6)),
+    "G3a": gpu(shortlist, (*HEAD, 1), 0.1, 0.05, {}),
+    "G3b": gpu(shortlist, (*HEAD, 16), 0.25, 0.1, {}),
+    "G3c": gpu(shortlist, (*HEAD, 64), 0.47, 0.25, {}),
     "K1": gpu(attention_step, (1, 131_072), 0.055, 0.03, {CUDNN: 0.18}),
     "K2": gpu(attention_step, (8, 32_768), 0.085, 0.055, {CUDNN: 0.351}),
     "K3": gpu(attention_step, (64, 4096), 0.085, 0.055, {CUDNN: 0.35}),
@@ -188,3 +197,5 @@ ROWS["C10"] = cpu(add_one, ("sift1m", IVF), 0.25, 1)
 ROWS["C11a"] = cpu(quantizer_step, (8192, 128, 1024, 1), 2, 4)
 ROWS["C11b"] = cpu(quantizer_step, (3000, 128, 1024, 8), 2, 4)
 ROWS["C12"] = cpu(attention_step, (1, 32_768), 1, 2)
+ROWS["C13a"] = cpu(embedding, (*TABLE, False), 1, 1 / 0.6)
+ROWS["C13b"] = cpu(embedding, (*TABLE, True), 1, 1 / 0.6)

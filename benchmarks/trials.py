@@ -26,7 +26,7 @@ class Trial:
     clock: Callable[[Call, str], float] = measure.wall_time
     note: str = ""
     least_recall: float = 0
-    unfiltered: Call | None = None  # the same search without its filter
+    baseline: Call | None = None  # the same search without its filter, or its backward
     # Peers at their fastest settings for that recall, which they time as they look for them.
     tuned_peers: Callable[[], list[Point]] = list
     costs: dict[str, float] = field(default_factory=dict)  # what a row may set limits to

@@ -34,7 +34,7 @@ def run_row(row: Row, options: Namespace) -> dict[str, Any]:
         "ms": seconds * 1e3,
         "ratio": min(peers.values()) / (seconds * 1e3) if peers else None,
         "share": max(floors, default=0) / seconds,
-        "slowdown": seconds / trial.clock(trial.unfiltered, device) if trial.unfiltered else 0,
+        "slowdown": seconds / trial.clock(trial.baseline, device) if trial.baseline else 0,
     }
     verdict = {True: "met", False: "MISSED", None: "no peer"}[row.required.met_by(**figures)]
     if verdict == "met" and row.goal.met_by(**figures):
@@ -63,7 +63,7 @@ def print_row(name: str, result: dict[str, Any]) -> None:
 
     remarks = [f"{peer} {ms:.4g}" for peer, ms in result["peers_ms"].items()]
     if result["slowdown"]:
-        remarks.append(f"{result['slowdown']:.2f}x unfiltered")
+        remarks.append(f"{result['slowdown']:.2f}x the plain search")
     if result["peer_recall"]:
         remarks.append(f"recall {result['peer_recall']:.3f}")
     print(

@@ -43,6 +43,7 @@ def test_every_class_has_files():
     assert {name for name in torchpq.nn.__all__ if name[0].isupper()} == {
         *RELEASED,
         *SINCE_VERSION_2,
+        "KVCodec",
     }
 
 
@@ -53,6 +54,16 @@ def test_the_files_of_version_2_open(name, device):
     assert type(stored["module"]).__name__ == name
     for module in (stored["module"], from_state_dict(stored["state"]), script):
         torch.testing.assert_close(module(stored["input"]), stored["output"])
+
+
+def test_the_files_of_a_kv_codec_open(device):
+    stored = torch.load(CHECKPOINTS / "KVCodec.v2.pickle.pt", device, weights_only=False)
+    script = torch.jit.load(str(CHECKPOINTS / "KVCodec.v2.script.pt"), device)
+    keys, values, queries, *bounds = stored["input"]
+    for module in (stored["module"], from_state_dict(stored["state"]), script):
+        codes = module.encode(0, keys, values)
+        assert_same(codes, stored["codes"])
+        torch.testing.assert_close(module(0, queries, *codes, *bounds), stored["output"])
 
 
 def test_the_files_of_an_index_with_fields_open(device):

@@ -25,7 +25,7 @@ _NOT_OVER_CODES = {
 class Call:
     """What a model asks of its attention. Tensors are ``[B, heads, tokens, width]``."""
 
-    module: nn.Module
+    module: Any  # the model's attention layer
     queries: Tensor
     keys: Tensor
     values: Tensor

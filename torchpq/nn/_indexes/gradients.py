@@ -78,12 +78,12 @@ class _Scoring(torch.autograd.Function):
             )
         if ctx.needs_input_grad[1]:
             count, leading = placed.shape[:-1].numel(), placed.dim() - 1
-            placed, upstream, rows, lists = (
+            flat = [
                 x if x is None else x.reshape(count, *x.shape[leading:])
                 for x in (placed, upstream, rows, lists)
-            )
+            ]
             for_codebook = torch.ops.torchpq._codebook_gradients(
-                placed, upstream, rows, codebook, centroids, lists, ctx.metric
+                *flat[:3], codebook, centroids, flat[3], ctx.metric
             )
         return for_queries, for_codebook, None, None
 

@@ -55,12 +55,13 @@ def output_and_loss(
     rows: Tensor,
     codebooks: Tensor,
     mask: Tensor | None,
-    done: Stages,
+    stages: tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor],
     is_cosine: bool,
     commitment: float,
     pulls_codewords: bool,
 ) -> tuple[Tensor, Tensor]:
     """Both are differentiable: the output, in the dtype of ``rows``, straight through."""
+    done = Stages(*stages)  # a trace drops the names
     count = done.is_usable.sum().clamp_min(1) * (codebooks.size(0) * rows.size(1))
     loss = done.errors.sum() * (commitment + float(pulls_codewords)) / count
     quantized = done.quantized.to(rows.dtype)
