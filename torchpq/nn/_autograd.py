@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torchpq._ops import training  # noqa: F401  (declares the ops)
+from torchpq._ops import gradients, quantizer  # noqa: F401  (declares the ops)
 
 
 def is_tracked(tensors: list[Tensor]) -> bool:

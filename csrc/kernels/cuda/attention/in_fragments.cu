@@ -1,11 +1,11 @@
 // Decodes codes straight into the operands of the tensor cores, 16 tokens at a step:
 //
-//   logits [16 tokens, 8 columns] += keys [16 tokens, 16 channels]   * queries [16 channels, 8]
-//   sums [16 channels, 8 columns] += values [16 channels, 16 tokens] * weights [16 tokens, 8]
+//   logits [16, 8 tokens]  += queries [16, 16 channels]        * keys [16 channels, 8 tokens]
+//   sums [16 channels, 8]  += values [16 channels, 16 tokens]  * weights [16 tokens, 8]
 //
 // Tokens of different turns (piece_table.cuh) hold different channels in one product. So each row
-// of queries has four columns, one for each turn, and a token counts only in that of its own. Four
-// rows make two products of 8 columns, and eight rows four.
+// of queries appears four times, once for each turn, and a token counts only in its own. Four rows
+// fill the 16 of one product, and eight rows take two.
 #include "kernels/cuda/attention/piece_table.cuh"
 #include "kernels/cuda/attention/spans.cuh"
 #include "kernels/cuda/tensor_cores.cuh"
@@ -27,12 +27,6 @@ __device__ uint32_t packed(float low, float high) {
   if constexpr (kOperands == Operands::kFloat16) return pack_halves(low, high);
   const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
   return reinterpret_cast<const uint32_t&>(pair);
-}
-
-// Of 8 x 8 halves, of which lane 4g + t holds columns 2t and 2t + 1 of row g.
-__device__ uint32_t transpose_matrix(uint32_t pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
 }
 
 // One instruction, where exp2f takes four to keep subnormals.
@@ -58,15 +52,15 @@ __global__ void lay_out_tables_kernel(const __grid_constant__ PqAttention args, 
       packed<kOperands>(load_float(side.codebooks, from), load_float(side.codebooks, from + 1));
 }
 
-// One warp's softmax over a span, for kRows rows. Of a product's result, lane 4g + t holds columns
-// 2t and 2t + 1. Column c is of row c % kRows, and of turn c / kRows within the product.
+// One warp's softmax over a span, for kRows rows. Lane 4g + t weighs tokens 2t and 2t + 1 of each
+// eight, for row g % kRows. With four rows, lanes g and g + 4 take one of those tokens each.
 template <Operands kOperands, int kDim, int kDsub, int kRows>
 class Attender {
   static constexpr int kRowBytes = kDim / kDsub;
   static constexpr int kKeyPieces = kDim / kPieceChannels / 4;  // for each lane
   static constexpr int kValuePieces = kDim / kPieceChannels / 8;
-  static constexpr int kTurnsInProduct = 8 / kRows;
-  static constexpr int kNextOfRow = kRows / 2;  // lanes this far apart hold the same rows
+  static constexpr int kOwnTokens = kRows / 4;  // of each eight
+  static constexpr int kLogits = 2 * kOwnTokens;
 
   using KeyRun = CodeRun<kKeyPieces, kDsub>;
   using ValueRun = CodeRun<kValuePieces, kDsub>;
@@ -81,7 +75,11 @@ class Attender {
   __device__ Attender(const uint2* queries, int rows) {
     const uint2* own = queries + (min(g() % kRows, rows - 1) * 4 + t()) * kKeyPieces;
 #pragma unroll
-    for (int j = 0; j < kKeyPieces; ++j) queries_[j] = own[j ^ g() / kRows];
+    for (int i = 0; i < kKeyPieces / 2; ++i) {
+      const int j = (i / 2 * 4 + i % 2) ^ g() / kRows;
+      queries_[i] = {settled(own[j].x), settled(own[j ^ 2].x), settled(own[j].y),
+                     settled(own[j ^ 2].y)};
+    }
 #pragma unroll
     for (int j = 0; j < kTurns; ++j) {
       const int piece = j ^ g() % kTurns;
@@ -96,37 +94,37 @@ class Attender {
 
   __device__ void attend(const PqAttention& args, Span span) {
     if (span.count == 0) return;
-    const uint8_t* keys = args.keys.codes + span.first * kRowBytes;
-    const uint8_t* values = args.values.codes + span.first * kRowBytes;
-    const int count = static_cast<int>(span.count);
-    const float scale = args.scale * kLog2E;
+    const uint8_t* keys = args.keys.codes + span.first * kRowBytes + t() * KeyRun::kBytes;
+    const uint8_t* values = args.values.codes + span.first * kRowBytes + g() * ValueRun::kBytes;
+    const auto count = static_cast<uint32_t>(span.count);
     StepCodes next = fetch(keys, values, 0, count - 1);
-    for (int done = 0; done < count; done += kStep) {
+    for (uint32_t done = 0; done < count; done += kStep) {
       const StepCodes codes = next;
       next = fetch(keys, values, done + kStep, count - 1);
-      const int ahead = (done + kPrefetchTokens) * kRowBytes + g() * 128;
-      if (t() < 2 && g() * 128 < kStep * kRowBytes && ahead < count * kRowBytes) {
-        prefetch_to_l2((t() == 0 ? keys : values) + ahead);
+      const uint32_t ahead = min(done + kPrefetchTokens + 2 * g(), count - 1) * kRowBytes;
+      prefetch_to_l2(t() % 2 == 0 ? keys + ahead : values + ahead);
+      float logits[kLogits];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        score(codes.keys[half], args.scale * kLog2E, static_cast<int>(count - done) - 8 * half,
+              logits + half * kOwnTokens);
       }
-      float logits[4];
-      score(codes, scale, count - done, logits);
       add_values(codes, weigh(logits));
     }
   }
 
+  // Of the sums, a lane holds columns 2t and 2t + 1. Column c is what lanes 4c to 4c + 3 weighed.
   __device__ void hand_in(const Splits& splits, int64_t first_row, int rows, int split) const {
+    const float total = over_row(mass_.total, [](float a, float b) { return a + b; });
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
-      Mass mass = masses_[c];
-      for (int step = kNextOfRow; step < kWarp; step *= 2) {
-        mass.total += __shfl_xor_sync(kAllLanes, mass.total, step);
-      }
+      const Mass mass{of_column(mass_.top, c), of_column(total, c)};
 #pragma unroll
       for (int i = 0; i < kValuePieces * kPieceChannels; ++i) {
         const int j = i / kPieceChannels, word = i / 2 % 2, place = i % 2 * 2 + c;
         float sum = sums_[j][word][place];
-        if constexpr (kTurnsInProduct == 2) {  // the odd turn's column met piece j at step j ^ 1
-          sum += __shfl_xor_sync(kAllLanes, sums_[j ^ 1][word][place], kNextOfRow);
+        if constexpr (kRows == 4) {  // the odd tokens' column met piece j at step j ^ 1
+          sum += __shfl_xor_sync(kAllLanes, sums_[j ^ 1][word][place], 2);
         }
         if (2 * t() + c >= rows) continue;
         splits.hand_in(first_row + 2 * t() + c, split, g() * kValuePieces * kPieceChannels + i,
@@ -143,80 +141,88 @@ class Attender {
   // the four values of t read in four different turns.
   __device__ static int first_value() { return 2 * t() + t() / 2; }
 
+  __device__ static float of_column(float value, int c) {
+    return __shfl_sync(kAllLanes, value, 4 * (2 * t() + c));
+  }
+
+  template <class Combine>
+  __device__ static float over_row(float value, const Combine& combine) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, 1));
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, 2));
+    return kRows == 4 ? combine(value, __shfl_xor_sync(kAllLanes, value, 16)) : value;
+  }
+
   // Tokens past `last` repeat it.
-  __device__ static StepCodes fetch(const uint8_t* keys, const uint8_t* values, int first,
-                                    int last) {
-    const auto row = [&](int token) { return min(first + token, last) * kRowBytes; };
+  __device__ static StepCodes fetch(const uint8_t* keys, const uint8_t* values, uint32_t first,
+                                    uint32_t last) {
+    const auto row = [&](uint32_t token) { return uint64_t{min(first + token, last)} * kRowBytes; };
     StepCodes codes;
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      codes.keys[i] = KeyRun(keys + t() * KeyRun::kBytes + row(g() + 8 * i));
+    for (int i = 0; i < 2; ++i) codes.keys[i] = KeyRun(keys + row(g() + 8 * i));
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      codes.values[i] =
-          ValueRun(values + g() * ValueRun::kBytes + row((first_value() ^ i % 2) + i / 2 * 8));
+      codes.values[i] = ValueRun(values + row((first_value() ^ i % 2) + i / 2 * 8));
     }
     return codes;
   }
 
-  // Gives -inf past `count` tokens, and in the columns of other turns.
-  __device__ void score(const StepCodes& codes, float scale, int count, float (&logits)[4]) const {
-    constexpr int kProducts = kTurns / kTurnsInProduct;
-    float dots[kProducts][4] = {};
+  // This lane's logits among eight tokens, with -inf past `count` of them.
+  //
+  // The upper 8 rows of a product serve turns 0 and 1, and the lower 8 turns 2 and 3. Steps j and
+  // j ^ 2 share an operand, so in the latter's sums the halves change places.
+  __device__ void score(KeyRun codes, float scale, int count, float* logits) const {
+    float dots[kOwnTokens][2][4] = {};
 #pragma unroll
     for (int j = 0; j < kKeyPieces; ++j) {
       const uint8_t* table = dynamic_shared<uint8_t>() + word_offset(j / 4 * 16, 0, kDsub);
-      const uint2 upper = key_readers_[j % 4](table, codes.keys[0].of_quad(j / 4));
-      const uint2 lower = key_readers_[j % 4](table, codes.keys[1].of_quad(j / 4));
+      const uint2 key = key_readers_[j % 4](table, codes.of_quad(j / 4));
 #pragma unroll
-      for (int product = 0; product < kProducts; ++product) {
-        const uint2 query = queries_[j ^ product * kTurnsInProduct];
-        mma<kOperands>(dots[product], {upper.x, lower.x, upper.y, lower.y}, query.x, query.y);
+      for (int own = 0; own < kOwnTokens; ++own) {
+        mma<kOperands>(dots[own][j / 2 % 2], queries_[(j / 4 * 2 + j % 2) ^ own], key.x, key.y);
       }
     }
-    const bool is_own_turn = 2 * t() / kRows == g() % kTurnsInProduct;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      float dot = dots[0][i];
-#pragma unroll
-      for (int product = 1; product < kProducts; ++product) {
-        if (g() % kTurns / kTurnsInProduct == product) dot = dots[product][i];
-      }
-      logits[i] = is_own_turn && g() + i / 2 * 8 < count ? dot * scale : -INFINITY;
+    for (int own = 0; own < kOwnTokens; ++own) {
+      const auto of_token = [&](int odd) {
+        const float early = dots[own][0][odd] + dots[own][1][2 + odd];
+        const float late = dots[own][0][2 + odd] + dots[own][1][odd];
+        return t() % 2 == 0 ? early : late;
+      };
+      const int odd = own + g() / kRows;
+      const float dot = odd == 0 ? of_token(0) : of_token(1);
+      logits[own] = 2 * t() + odd < count ? dot * scale : -INFINITY;
     }
   }
 
-  // The weights, as the second operand of a product.
-  __device__ uint2 weigh(const float (&logits)[4]) {
-    const auto best = [&](int c) { return fmaxf(logits[c], logits[c + 2]); };
-    if (__any_sync(kAllLanes,
-                   best(0) > masses_[0].top + kHeadroom || best(1) > masses_[1].top + kHeadroom)) {
+  // The weights, as the second operand of a product. With four rows each fills its whole word.
+  __device__ uint2 weigh(const float (&logits)[kLogits]) {
+    float best = logits[0];
+#pragma unroll
+    for (int i = 1; i < kLogits; ++i) best = fmaxf(best, logits[i]);
+    if (__any_sync(kAllLanes, best > mass_.top + kHeadroom)) {
+      const float top =
+          over_row(fmaxf(mass_.top, best), [](float a, float b) { return fmaxf(a, b); });
+      const float shrink = flushed_exp2(mass_.top - top);
+      mass_ = {top, mass_.total * shrink};
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        float top = fmaxf(masses_[c].top, best(c));
-        for (int step = kNextOfRow; step < kWarp; step *= 2) {
-          top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, step));
-        }
-        const float shrink = exp2f(masses_[c].top - top);
-        masses_[c] = {top, masses_[c].total * shrink};
+        const float own = of_column(shrink, c);
 #pragma unroll
-        for (int i = 0; i < 4 * kValuePieces; ++i) sums_[i / 4][i / 2 % 2][i % 2 * 2 + c] *= shrink;
+        for (int i = 0; i < 4 * kValuePieces; ++i) sums_[i / 4][i / 2 % 2][i % 2 * 2 + c] *= own;
       }
     }
-    float weights[4];
+    float weights[kLogits];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      weights[i] = flushed_exp2(logits[i] - masses_[i % 2].top);
-      masses_[i % 2].total += weights[i];
-    }
-    return {transpose_matrix(packed<kOperands>(weights[0], weights[1])),
-            transpose_matrix(packed<kOperands>(weights[2], weights[3]))};
+    for (int i = 0; i < kLogits; ++i)
+      mass_.total += weights[i] = flushed_exp2(logits[i] - mass_.top);
+    return {packed<kOperands>(weights[0], weights[kOwnTokens - 1]),
+            packed<kOperands>(weights[kOwnTokens], weights[kLogits - 1])};
   }
 
-  // Which of a lane's two weights, of tokens 2t and 2t + 1, belong in the product for `turn`.
+  // Which of a word's two weights, of tokens 2t and 2t + 1, belongs in the product for `turn`.
   __device__ static uint32_t weights_in(int turn) {
     if (kValuePieces == kTurns && turn / 2 != t() % 2) return 0;
-    return kTurnsInProduct == 2 ? ~0u : 0xffffu << turn % 2 * 16;
+    return 0xffffu << (turn % 2 + g() / kRows) * 16;
   }
 
   __device__ void add_values(const StepCodes& codes, uint2 weights) {
@@ -240,7 +246,7 @@ class Attender {
         const uint4 values{join(0, low_channels), join(0, high_channels), join(2, low_channels),
                            join(2, high_channels)};
 #pragma unroll
-        for (int turn = 0; turn < kValuePieces; turn += kTurnsInProduct) {
+        for (int turn = 0; turn < kValuePieces; turn += 2 / kOwnTokens) {
           mma<kOperands>(sums_[j ^ turn][word], values, weights.x & weights_in(turn),
                          weights.y & weights_in(turn));
         }
@@ -248,10 +254,10 @@ class Attender {
     }
   }
 
-  uint2 queries_[kKeyPieces];
+  uint4 queries_[kKeyPieces / 2];
   PieceReader<kDsub> key_readers_[kTurns];
   PieceReader<kDsub> value_readers_[kValuePieces];
-  Mass masses_[2] = {Mass::none(), Mass::none()};
+  Mass mass_ = Mass::none();
   float sums_[kValuePieces][2][4] = {};
 };
 
@@ -269,18 +275,17 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   __syncthreads();
 
   const int64_t bands = ceil_div<int64_t>(args.rows, kRows);
-  for (int64_t task = warp_id() * blocks_of_head + blockIdx.x % blocks_of_head;
-       task < args.batch * bands * splits.count(); task += blocks_of_head * kWarps) {
-    const int split = task % splits.count();
-    const int64_t sequence = task / splits.count() / bands;
-    const int64_t before = task / splits.count() % bands * kRows;
-    const int64_t first_row = (sequence * args.heads + head) * args.rows + before;
-    const int rows = static_cast<int>(min(args.rows - before, int64_t{kRows}));
-    Attender<kOperands, kDim, kDsub, kRows> attender(
-        static_cast<const uint2*>(args.queries.data) + first_row * (kDim / kPieceChannels), rows);
-    attender.attend(args, splits.span(args, sequence, head, split, kStep));
-    attender.hand_in(splits, first_row, rows, split);
-  }
+  const int64_t task = int64_t{warp_id()} * blocks_of_head + blockIdx.x % blocks_of_head;
+  if (task >= args.batch * bands * splits.count()) return;
+  const int split = task % splits.count();
+  const int64_t sequence = task / splits.count() / bands;
+  const int64_t before = task / splits.count() % bands * kRows;
+  const int64_t first_row = (sequence * args.heads + head) * args.rows + before;
+  const int rows = static_cast<int>(min(args.rows - before, int64_t{kRows}));
+  Attender<kOperands, kDim, kDsub, kRows> attender(
+      static_cast<const uint2*>(args.queries.data) + first_row * (kDim / kPieceChannels), rows);
+  attender.attend(args, splits.span(args, sequence, head, split, kStep));
+  attender.hand_in(splits, first_row, rows, split);
 }
 
 template <Operands kOperands, int kDim, int kRows>
@@ -300,7 +305,9 @@ void attend(CudaContext& context, const PqAttention& args) {
   const int64_t most_blocks = std::max<int64_t>(Device::current().processors / args.heads, 1);
   const Splits splits(context, args,
                       attention_splits(args.tokens, 2 * kStep, wholes, most_blocks * kWarps));
-  const auto blocks = static_cast<int>(std::min(wholes * splits.count(), most_blocks));
+  const int64_t tasks = wholes * splits.count();  // one for each warp, spread over all processors
+  const int blocks = narrow_size(
+      std::max(std::min(tasks, most_blocks), ceil_div<int64_t>(tasks, kWarps)), "B * Q");
   launch(context,
          args.keys.dim() == 64 ? kernel_for<kOperands, 64, kRows>(args.keys.dsub)
                                : kernel_for<kOperands, 128, kRows>(args.keys.dsub),

@@ -77,27 +77,33 @@ class CodeRun {
   Piece<uint32_t, kWords> words_;
 };
 
+// The same value, which ptxas then keeps in its register rather than derive it again in a loop.
+__device__ inline uint32_t settled(uint32_t value) {
+  return __shfl_sync(kAllLanes, value, lane_id());
+}
+
 // What a lane reads at one step: which of four pieces, and in which column.
 template <int kDsub>
 class PieceReader {
  public:
   PieceReader() = default;
 
+  // The low half selects the bytes of code << 8 | offset, and the high half is that offset.
   __device__ PieceReader(int piece, int column)
-      : offset_(word_offset(column, 0, kDsub)), selector_(0x5504 | piece << 4) {}
+      : selector_(settled(word_offset(column, 0, kDsub) << 16 | 0x7706 | piece << 4)) {}
 
   __device__ uint2 operator()(const uint8_t* table, PieceCodes codes) const {
     const auto at = [&](int word) {
-      return table + word_offset(0, word, kDsub) +
-             __byte_perm(codes.words[word], offset_, selector_);
+      uint32_t offset;  // __byte_perm would mask the selector into a second register
+      asm("prmt.b32 %0, %1, %2, %2;" : "=r"(offset) : "r"(codes.words[word]), "r"(selector_));
+      return table + word_offset(0, word, kDsub) + offset;
     };
     if constexpr (kDsub > 2) return *reinterpret_cast<const uint2*>(at(0));
     return {*reinterpret_cast<const uint32_t*>(at(0)), *reinterpret_cast<const uint32_t*>(at(1))};
   }
 
  private:
-  uint32_t offset_;
-  uint32_t selector_;  // makes code << 8 | offset
+  uint32_t selector_;
 };
 
 }  // namespace torchpq::cuda

@@ -1,39 +1,6 @@
-"""The private ops of layers and gradients. ``csrc/kernels/gradients.h`` and ``quantizer.h`` say
-what they do."""
+"""The private ops of a ``VectorQuantizer``'s step."""
 
-from torchpq._ops.codec import CODEBOOK
 from torchpq._ops.declaration import declare
-
-declare("_take_rows", "uint8 [..., B]", ids="integer [...]", table="uint8 [N, B]")
-declare(
-    "_row_products",
-    "float32 [..., k]",
-    weight="float [N, W]",
-    x="float [..., W]",
-    rows="integer [..., k]",
-    bias="float [N]",
-)
-declare(
-    "_query_gradients",
-    "float32 [..., D]",
-    queries="float [..., D]",
-    rows="float_or_bits [..., k, _]",
-    upstream="float [..., k]",
-    codebook=CODEBOOK,
-    centroids="float [C, D]",
-    lists="integer [..., k]",
-    scales="float [..., k]",
-)
-declare(
-    "_codebook_gradients",
-    "float32 [M, K, dsub]",
-    codebook=CODEBOOK,
-    queries="float [N, M * dsub]",
-    rows="uint8 [N, k, ceil(M * bits / 8)]",
-    upstream="float [N, k]",
-    centroids="float [C, M * dsub]",
-    lists="integer [N, k]",
-)
 
 # S stages, each with M groups of C codewords. A rank has N rows for the first U stages.
 ROWS, EACH, CODEWORDS = "[N, M * dsub]", "[S, M, C]", "[S, M, C, dsub]"
