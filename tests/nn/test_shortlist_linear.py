@@ -135,11 +135,16 @@ def test_include_and_exact_are_saved_scripted_and_exported(device, exact):
     assert (loaded.include, loaded.exact) == (None, False)
 
 
-def test_without_gradients_no_row_is_gathered(device):
-    layer = ShortlistLinear.from_linear(torch.nn.Linear(24, 90, device=device), hash_bits=64, k=9)
-    h = torch.randn(5, 24, device=device)
-    with torch.no_grad(), Watch() as watch:
-        found = layer(h)
+def test_no_row_is_gathered_before_backward_which_serves_a_tied_weight(device):
+    linear = torch.nn.Linear(24, 90, device=device)
+    layer = ShortlistLinear.from_linear(linear, hash_bits=64, k=9)
+    h = linear.weight[:5].tanh()
+    with Watch() as watch:
+        logits, rows = layer.shortlist(h)
     assert "_row_products" in watch.names
     assert "embedding" not in watch.names
-    torch.testing.assert_close(found, layer(h))
+    found, expected = (
+        torch.autograd.grad(x.square().sum(), [*linear.parameters()], retain_graph=True)
+        for x in (logits, linear(h).gather(1, rows))
+    )
+    torch.testing.assert_close(found, expected)

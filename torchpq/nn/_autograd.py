@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torchpq._ops import gradients, quantizer  # noqa: F401  (declares the ops)
+from torchpq._ops import gradients  # noqa: F401  (declares the ops)
 
 
 def is_tracked(tensors: list[Tensor]) -> bool:
@@ -41,11 +41,13 @@ def is_first_order(upstream: Tensor) -> bool:
 
 
 def gradients_of(
-    plain: Callable[[], Tensor], sources: Sequence[Tensor | None], upstream: Tensor
+    plain: Callable[..., Tensor], sources: Sequence[Tensor | None], upstream: Tensor
 ) -> list[Tensor | None]:
-    """A backward by way of ``plain``, which repeats the forward in PyTorch."""
+    """A backward by way of ``plain(*sources)``, which repeats the forward in PyTorch."""
     keeps_graph = torch.is_grad_enabled()
-    wanted = [x for x in sources if x is not None and x.requires_grad]
     with torch.enable_grad():
-        found = list(torch.autograd.grad(plain(), wanted, upstream, create_graph=keeps_graph))
-    return [found.pop(0) if x is not None and x.requires_grad else None for x in sources]
+        # Aliases, or the gradient would go on from one source to another that it was made from.
+        aliases = [x if x is None else x.view_as(x) for x in sources]
+        wanted = [x for x in aliases if x is not None and x.requires_grad]
+        found = [*torch.autograd.grad(plain(*aliases), wanted, upstream, create_graph=keeps_graph)]
+    return [found.pop(0) if x is not None and x.requires_grad else None for x in aliases]

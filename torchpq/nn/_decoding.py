@@ -51,5 +51,5 @@ class _Decoding(torch.autograd.Function):
                 rows, None, codes[:, None], like, None, None, "ip"
             )
         else:
-            (sums,) = gradients_of(lambda: decoded_plainly(codes, like, ctx.bits), [like], rows)
+            (sums,) = gradients_of(lambda it: decoded_plainly(codes, it, ctx.bits), [like], rows)
         return None, sums, None

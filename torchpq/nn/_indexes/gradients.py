@@ -66,11 +66,12 @@ class _Scoring(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         placed, rows, codebook, scales, centroids, lists = ctx.saved_tensors
         if not is_first_order(upstream):
-            winners = Winners(rows, ctx.bits, codebook, scales, centroids, lists)
-            found = gradients_of(
-                lambda: _scored_plainly(placed, winners, ctx.metric), [placed, codebook], upstream
-            )
-            return *found, None, None
+
+            def plain(placed: Tensor, codebook: Tensor | None) -> Tensor:
+                winners = Winners(rows, ctx.bits, codebook, scales, centroids, lists)
+                return _scored_plainly(placed, winners, ctx.metric)
+
+            return *gradients_of(plain, [placed, codebook], upstream), None, None
         for_queries = for_codebook = None
         if ctx.needs_input_grad[0]:
             for_queries = torch.ops.torchpq._query_gradients(

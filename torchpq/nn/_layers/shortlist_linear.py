@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torchpq._arguments import as_id_set, as_tensor, check_device, check_width
 from torchpq._inputs import chunk_rows
 from torchpq._kmeans import seeded
-from torchpq.nn._autograd import is_tracked
 from torchpq.nn._fitting import random_rotation
 from torchpq.nn._layers.replacing import check_plain_layer
+from torchpq.nn._layers.row_logits import row_logits
 from torchpq.nn._state.format import StateError, StateReader
 from torchpq.nn._state.module import Module, public
 from torchpq.nn._state.settings import Flag, Results, Size, Switch
@@ -167,7 +167,7 @@ class ShortlistLinear(Module):
         )
         if self._include is not None:
             ids = _including(self._include, distances, ids, self.out_features)
-        return _logits_of(h, self.weight, self.bias, ids), ids
+        return row_logits(h, self.weight, self.bias, ids), ids
 
     def _keeps_dtype(self, name: str) -> bool:
         return name in ("codes", "projection", "offset")
@@ -203,37 +203,6 @@ def _including(include: Tensor, distances: Tensor, ids: Tensor, rows: int) -> Te
     ranks = (distances.long() * rows + ids).masked_fill(is_included, 1 << 62)
     others = ranks.topk(k - count, largest=False, sorted=False).values % rows
     return torch.cat([others, include.expand_as(ids[..., :count])], -1).sort().values
-
-
-def _gathered_logits(h: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
-    return (h.unsqueeze(-2) @ nn.functional.embedding(rows, weight).mT).squeeze(-2)
-
-
-@torch.jit.script_if_tracing
-def _logits_of(h: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
-    """Each input against its own ``rows`` of ``weight``."""
-    is_alike = h.dtype == weight.dtype and h.dtype != torch.float64 and weight.is_contiguous()
-    if not torch.jit.is_scripting():
-        is_alike = is_alike and not torch.is_autocast_enabled(h.device.type)
-    if is_alike and not is_tracked([h, weight] if bias is None else [h, weight, bias]):
-        return torch.ops.torchpq._row_products(h, rows, weight, bias).to(h.dtype)
-    logits = _differentiable_logits(h, weight, rows)
-    return logits if bias is None else logits + bias[rows].to(logits.dtype)
-
-
-def _differentiable_logits(h: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
-    """In pieces that bound the memory."""
-    # A recorded graph must not depend on the batch size.
-    is_recorded = torch.jit.is_tracing() or torch.compiler.is_compiling()
-    if is_recorded or rows.numel() <= chunk_rows(weight.size(1), rows.device):
-        return _gathered_logits(h, weight, rows)
-    inputs, own = h.reshape(-1, h.size(-1)), rows.reshape(-1, rows.size(-1))
-    step = chunk_rows(rows.size(-1) * weight.size(1), rows.device)
-    parts = [
-        _gathered_logits(inputs[at : at + step], weight, own[at : at + step])
-        for at in range(0, own.size(0), step)
-    ]
-    return torch.cat(parts).view(rows.shape)
 
 
 def _joined(weight: Tensor, bias: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchpq._arguments import as_floats
 from torchpq._kmeans import looked_up
+from torchpq._ops import quantizer  # noqa: F401  (declares the ops)
 from torchpq.nn._autograd import is_ordinary, is_tracked
 from torchpq.nn._geometry import unit
 
