@@ -21,9 +21,27 @@ constexpr unsigned kAllLanes = 0xffffffff;
 
 constexpr int kStaticSharedBytes = 3 << 10;  // the most beside dynamic shared memory
 
+// For the errors that come of a build that does not suit the machine, where torch's own may.
+inline std::string remedy(cudaError_t status) {
+  switch (status) {
+    case cudaErrorInsufficientDriver:
+    case cudaErrorUnsupportedPtxVersion:
+      return ". torchpq was built with CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +
+             std::to_string(CUDART_VERSION % 1000 / 10) +
+             ": update the driver, or rebuild with an nvcc no newer than the CUDA version that "
+             "nvidia-smi shows";
+    case cudaErrorNoKernelImageForDevice:
+      return ". torchpq needs compute capability 8.0 or newer; on an older GPU, use the CPU. "
+             "Otherwise rebuild with this GPU in TORCH_CUDA_ARCH_LIST";
+    default:
+      return "";
+  }
+}
+
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
-  throw std::runtime_error(std::string("torchpq: CUDA error: ") + cudaGetErrorString(status));
+  throw std::runtime_error(std::string("torchpq: CUDA error: ") + cudaGetErrorString(status) +
+                           remedy(status));
 }
 
 struct Device {

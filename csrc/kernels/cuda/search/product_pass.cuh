@@ -66,8 +66,11 @@ __device__ void multiply_stage(Sums& sums, const Stage& operands, int steps, Til
 template <class Bound, class Sums>
 __device__ void multiply_first_stage(Sums& sums, uint4 terms, const Stage& operands, int steps,
                                      TileChunks tile) {
-  multiply_stage<Bound>(sums, operands, steps, tile.skip(1),
-                        [&] { multiply<Bound::kTermOperands>(sums, terms, {tile.start, 0}); });
+  multiply_stage<Bound>(sums, operands, steps, tile.skip(1), [&] {
+    multiply<Bound::kTermOperands>(sums, terms, {tile.start, 0});
+    // PTX orders products that share sums only if their shapes are equal: k32 and k256 are not.
+    if constexpr (Bound::kOperands == Operands::kBits) begin_products();
+  });
 }
 
 template <class Bound, class Sums>
