@@ -23,6 +23,8 @@ from setuptools.command.build_ext import build_ext
 SOURCES = Path(__file__).resolve().parent / "csrc"
 TORCH = Path(torch.__file__).parent
 LIBRARY = "libtorchpq.so"
+OLDEST_NVCC = (12, 2)  # 12.0 and 12.1 crash on these sources
+FIRST_BLACKWELL_NVCC = (12, 8)
 NAMED_ARCHITECTURES = {
     "Ampere": "8.0;8.6+PTX",
     "Ada": "8.9+PTX",
@@ -66,20 +68,35 @@ def find_nvcc() -> str | None:
     return shutil.which("nvcc", path=os.pathsep.join(folders))
 
 
-def cuda_architectures() -> list[str]:
+def nvcc_release(nvcc: str) -> tuple[int, ...]:
+    banner = subprocess.check_output([nvcc, "--version"], text=True)
+    release = tuple(map(int, re.findall(r"release (\d+)\.(\d+)", banner)[0]))
+    if release < OLDEST_NVCC:
+        raise SystemExit(
+            "torchpq needs nvcc {}.{} or newer, and {} is {}.{}. Point CUDA_HOME at a newer "
+            "toolkit, or set TORCHPQ_CUDA=0.".format(*OLDEST_NVCC, nvcc, *release)
+        )
+    return release
+
+
+def cuda_architectures(release: tuple[int, ...]) -> list[str]:
     """Entries such as "9.0+PTX". Those below 8.0, which containers often list, are dropped."""
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or "8.0;9.0+PTX"
+    default = "8.0;9.0+PTX" + (";10.0;12.0" if release >= FIRST_BLACKWELL_NVCC else "")
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or default
+    if listed == "native":
+        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        listed = subprocess.check_output(query, text=True)
     expanded = re.sub(r"[A-Z][a-z]+", lambda name: NAMED_ARCHITECTURES.get(name[0], ""), listed)
     entries = re.findall(r"(\d+)(\.\d[af]?(?:\+PTX)?)", expanded)
     supported = [major + rest for major, rest in entries if int(major) >= 8]
     if not supported:
         raise SystemExit(f"TORCH_CUDA_ARCH_LIST must name 8.0 or newer, got {listed!r}")
-    return supported
+    return list(dict.fromkeys(supported))
 
 
-def gencode_flags() -> list[str]:
+def gencode_flags(architectures: list[str]) -> list[str]:
     flags = []
-    for entry in cuda_architectures():
+    for entry in architectures:
         number = entry.removesuffix("+PTX").replace(".", "")
         native = "90a" if number == "90" else number  # wgmma needs Hopper's own target
         flags.append(f"-gencode=arch=compute_{native},code=sm_{native}")
@@ -119,10 +136,11 @@ def ninja_file(module: str) -> str:
         steps[output] = step(rule, output, [source], flags)
 
     if nvcc:
-        host.append(f'-DTORCHPQ_CUDA_ARCHITECTURES="{" ".join(cuda_architectures())}"')
+        architectures = cuda_architectures(nvcc_release(nvcc))
+        host.append(f'-DTORCHPQ_CUDA_ARCHITECTURES="{" ".join(architectures)}"')
         device = [*common, "-Xcompiler=-fPIC,-fvisibility=hidden", "--expt-relaxed-constexpr"]
         for source in sorted(SOURCES.rglob("*.cu")):
-            compile_source("nvcc", source, device + gencode_flags())
+            compile_source("nvcc", source, device + gencode_flags(architectures))
     per_set = set(SOURCES.glob("kernels/cpu/**/*.cpp")) - {SOURCES / "kernels/cpu/dispatch.cpp"}
     for source in sorted({*SOURCES.glob("ops/*.cpp"), *SOURCES.glob("kernels/**/*.cpp")} - per_set):
         compile_source("cxx", source, host + with_torch)
