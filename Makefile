@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch>=2.10
 PYTEST_FLAGS ?= -q
+DIST ?= dist
 
 # Build for this machine's GPUs only, and without CUDA if it has none.
 GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep '^[0-9]' | sort -u)
@@ -17,7 +18,8 @@ PACKAGES_build := "$(TORCH)" numpy tqdm "setuptools>=77" ninja "pybind11>=2.12"
 PACKAGES_demo := opencv-python-headless scikit-image
 PACKAGES_test := pytest hypothesis safetensors
 PACKAGES_faiss := faiss-cpu
-PACKAGES_slow := transformers accelerate build cmake matplotlib
+PACKAGES_wheel := build auditwheel patchelf
+PACKAGES_slow := transformers accelerate cmake matplotlib $(PACKAGES_wheel)
 PACKAGES_lint := ruff==0.17.8 mypy==2.5.0 types-tqdm clang-format==23.1.5 clang-tidy==23.1.7
 
 RUN := $(VENV)/bin/python
@@ -25,7 +27,7 @@ SOURCES = $(shell find csrc tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.c
 INCLUDES = $(shell $(RUN) -c "import pybind11, sysconfig, torch; \
 	print('', torch.__path__[0] + '/include', pybind11.get_include(), sysconfig.get_path('include'), sep=' -isystem')")
 
-.PHONY: build demo test test-slow sanitize sanitize-cpu sanitize-cuda lint clean faiss
+.PHONY: build demo test test-slow wheel sanitize sanitize-cpu sanitize-cuda lint clean faiss
 .NOTPARALLEL:
 
 build: $(VENV)/has-build
@@ -39,6 +41,12 @@ test: build $(VENV)/has-demo $(VENV)/has-test faiss
 
 test-slow: build $(VENV)/has-demo $(VENV)/has-test $(VENV)/has-slow
 	$(RUN) -m pytest -m slow $(PYTEST_FLAGS)
+
+# The sdist, and a wheel built from it. torch's libraries stay out, as `import torch` loads them.
+wheel: $(VENV)/has-build $(VENV)/has-wheel
+	$(RUN) -m build --no-isolation --outdir $(DIST)
+	$(RUN) -m auditwheel repair --exclude 'libtorch*' --wheel-dir $(DIST) $(DIST)/*-linux_*.whl
+	rm $(DIST)/*-linux_*.whl
 
 sanitize: sanitize-cpu $(if $(GPUS),sanitize-cuda)
 

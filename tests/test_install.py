@@ -6,6 +6,7 @@ Builds are unoptimised and leave out CUDA to save time, and reuse this environme
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -22,9 +23,12 @@ with pytest.raises(RuntimeError, match="built without CUDA.*nvcc.*rebuild"):
 """
 
 
-def python(*arguments, cwd, **environment):
+def run(*command, cwd, **environment):
     environment = os.environ | {"TORCHPQ_CUDA": "0", "CXXFLAGS": "-O0"} | environment
-    subprocess.run([sys.executable, *arguments], cwd=cwd, env=environment, check=True)
+    subprocess.run(command, cwd=cwd, env=environment, check=True)
+
+
+python = partial(run, sys.executable)
 
 
 def install_and_run(source, folder):
@@ -39,8 +43,12 @@ def install_and_run(source, folder):
 
 
 def test_from_a_wheel_built_from_the_sdist(tmp_path):
-    python("-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT, cwd=tmp_path)
-    install_and_run(*tmp_path.glob("*.whl"), tmp_path)
+    here = [f"PYTHON={sys.executable}", f"RUN={sys.executable}", "VENV=none"]
+    installed = ["--assume-old=none/has-build", "--assume-old=none/has-wheel"]
+    run("make", "wheel", f"DIST={tmp_path}", *here, *installed, cwd=ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert "-manylinux_" in wheel.name
+    install_and_run(wheel, tmp_path)
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")

@@ -7,16 +7,19 @@
 #include <vector>
 
 int main(int argc, char** argv) {
-  if (argc != 3) {
-    std::cerr << "usage: search MODEL QUERIES\n";
+  if (argc < 3) {
+    std::cerr << "usage: search MODEL INPUT...\n";
     return 2;
   }
   torch::jit::Module model = torch::jit::load(argv[1]);
-  std::ifstream file(argv[2], std::ios::binary);
-  const std::vector<char> saved(std::istreambuf_iterator<char>(file), {});
-  const torch::Tensor queries = torch::jit::pickle_load(saved).toTensor();
+  std::vector<torch::IValue> inputs;
+  for (int i = 2; i < argc; ++i) {
+    std::ifstream file(argv[i], std::ios::binary);
+    const std::vector<char> saved(std::istreambuf_iterator<char>(file), {});
+    inputs.push_back(torch::jit::pickle_load(saved));
+  }
 
   const torch::NoGradGuard no_grad;
-  const torch::Tensor ids = model.forward({queries}).toTuple()->elements()[1].toTensor().flatten();
+  const torch::Tensor ids = model.forward(inputs).toTuple()->elements()[1].toTensor().flatten();
   for (int64_t slot = 0; slot < ids.numel(); ++slot) std::cout << ids[slot].item<int64_t>() << '\n';
 }
