@@ -122,7 +122,8 @@ def kmeans(
 
     ``weights`` are ``[..., N]`` or ``[N]``. Returns float32 centroids ``[..., k, D]`` and each
     row's nearest one as int64 ``[..., N]``, on ``x``'s device. The same arguments give the same
-    bits. A cluster that falls empty moves to a row that is badly served.
+    bits. A cluster that falls empty moves to a row that is badly served. ``seed`` draws the start,
+    which is followed by ``iterations`` Lloyd steps.
     """
     x = as_floats("x", as_tensor("x", x))
     k, iterations = checked_int("k", k, 1), checked_int("iterations", iterations, 0)

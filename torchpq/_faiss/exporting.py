@@ -17,7 +17,7 @@ State = dict[str, Tensor]
 
 
 def to_faiss(module: Converted) -> Any:
-    """A Faiss CPU index with the same codes or vectors, ids and ``nprobe``.
+    """A Faiss CPU index with the codes or vectors, ids and ``nprobe`` of the index ``module``.
 
     Rotation and the cosine metric become an ``IndexPreTransform``, and ``refine`` an
     ``IndexRefine``. Ids that Faiss would not otherwise keep go into an ``IDMap2``. Fields stay

@@ -28,6 +28,7 @@ def from_faiss(
     carry over. docs/faiss.md lists what converts; anything else raises.
 
     Args:
+        index_or_path: A Faiss index, or the path of a file from ``faiss.write_index``.
         bit_order: For a binary index, how float vectors were packed into its codes: ``"big"`` by
             ``numpy.packbits``, ``"little"`` by ``faiss.real_to_binary``.
         index: Another name for the first argument.

@@ -13,7 +13,7 @@ CODES = "uint8 [..., ceil(M * bits / 8)]"
 
 @declare("pq_encode", CODES, codebook=CODEBOOK, x=VECTORS)
 def pq_encode(x: Tensor, codebook: Tensor) -> Tensor:
-    """The packed codes of the codewords nearest to ``x [..., M * dsub]``.
+    """The packed codes of ``x [..., M * dsub]``: its nearest in ``codebook [M, K, dsub]``.
 
     Ties go to the lowest codeword, and a sub-vector with a NaN encodes as 0.
     """
@@ -34,7 +34,7 @@ def pack_codes(indices: Tensor, bits: int) -> Tensor:
 
 @declare("unpack_codes", "int64 [..., M]", codes=CODES)
 def unpack_codes(codes: Tensor, m: int, bits: int) -> Tensor:
-    """The int64 indices ``[..., m]`` held in packed ``codes``."""
+    """The int64 indices ``[..., m]`` held in packed ``codes``, at ``bits`` bits each."""
     return torch.ops.torchpq.unpack_codes(codes, m, bits)
 
 
@@ -42,7 +42,8 @@ def unpack_codes(codes: Tensor, m: int, bits: int) -> Tensor:
 def adc_table(queries: Tensor, codebook: Tensor, metric: str = "l2") -> Tensor:
     """The score of each sub-vector of ``queries [..., D]`` against each of its codewords.
 
-    Returns float32 ``[..., M, K]``: squared distances for ``"l2"``, inner products for ``"ip"``.
+    ``codebook`` is ``[M, K, dsub]``. Returns float32 ``[..., M, K]``: squared distances for the
+    ``metric`` ``"l2"``, inner products for ``"ip"``.
     """
     return torch.ops.torchpq.adc_table(queries, codebook, metric)
 
@@ -74,7 +75,10 @@ def sq_encode(x: Tensor, bits: int = 8) -> tuple[Tensor, Tensor]:
     "sq_decode", "float32 [..., D]", codes=f"uint8 [..., {SCALAR_BYTES}]", scales="float [...]"
 )
 def sq_decode(codes: Tensor, scales: Tensor, dim: int, bits: int = 8) -> Tensor:
-    """The float32 vectors ``[..., dim]`` that scalar ``codes`` and their ``scales`` stand for."""
+    """The float32 vectors ``[..., dim]`` that scalar ``codes`` and their ``scales`` stand for.
+
+    ``bits`` is as it was in :func:`sq_encode`.
+    """
     return torch.ops.torchpq.sq_decode(codes, scales, dim, bits)
 
 

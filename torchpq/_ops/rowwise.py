@@ -10,7 +10,7 @@ from torchpq._ops.declaration import declare
 def l2norm(x: Tensor, squared: bool = False) -> Tensor:
     """The length of each row of ``x [..., D]``, in float32 (float64 for float64 input).
 
-    It neither overflows nor underflows where the result fits.
+    It neither overflows nor underflows where the result fits. ``squared`` gives the sum of squares.
     """
     return torch.ops.torchpq.l2norm(x, squared)
 

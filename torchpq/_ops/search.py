@@ -24,7 +24,7 @@ def knn(
     """The best ``k`` rows of ``points [N, D]`` for each of ``queries [..., D]``.
 
     Returns float32 scores and int64 rows, ``[..., k]``, best first with ties to the lowest row.
-    ``"l2"`` scores are squared distances and ``"ip"`` scores are inner products. A row that scores
+    ``metric`` is ``"l2"`` for squared distances or ``"ip"`` for inner products. A row that scores
     NaN, or is false in the bool ``mask [N]``, is never returned. Slots left over hold row ``-1``
     and ``+inf`` (l2) or ``-inf`` (ip).
     """
@@ -42,7 +42,8 @@ def pq_search(
 ) -> tuple[Tensor, Tensor]:
     """The best ``k`` rows of ``codes [N, B]`` for each of ``queries [..., D]``.
 
-    It is :func:`knn` over ``pq_decode(codes, codebook)``, which is never formed.
+    It is :func:`knn` over ``pq_decode(codes, codebook)``, which is never formed. ``metric`` and
+    ``mask`` are as there.
     """
     return torch.ops.torchpq.pq_search(queries, codebook, codes, k, metric, mask)
 
@@ -64,7 +65,7 @@ def ivfpq_search(
 
     List ``l`` holds rows ``list_starts[l]:list_ends[l]`` of ``codes``, and each of its rows stands
     for ``centroids[l] + decode(code)``. Lists may leave gaps but must not overlap. Probe ``-1`` is
-    skipped, and a repeated probe counts once.
+    skipped, and a repeated probe counts once. The other arguments are those of :func:`pq_search`.
     """
     return torch.ops.torchpq.ivfpq_search(
         queries, probes, centroids, codebook, codes, list_starts, list_ends, k, metric, mask
@@ -84,9 +85,9 @@ def hamming_topk(
 ) -> tuple[Tensor, Tensor]:
     """The ``k`` rows of uint8 ``codes [N, B]`` with the fewest bits unlike ``queries [..., B]``.
 
-    Returns int32 distances and int64 rows, ``[..., k]``, nearest first with ties to the lowest
-    row; ``sorted=False`` gives the same rows in row order. Slots left over hold row ``-1`` and the
-    largest int32.
+    Returns int32 distances and int64 rows, ``[..., k]``, nearest first with ties to the lowest row;
+    ``sorted=False`` gives the same rows in row order. Slots left over hold row ``-1`` and the
+    largest int32. A row that is false in the bool ``mask [N]`` is never returned.
     """
     return torch.ops.torchpq.hamming_topk(queries, codes, k, sorted, mask)
 

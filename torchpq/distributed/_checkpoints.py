@@ -69,10 +69,10 @@ def load(
     optimizer: torch.optim.Optimizer | None = None,
     group: "dist.ProcessGroup | None" = None,
 ) -> None:
-    """Reads what :func:`save` wrote, under any number of ranks.
+    """Reads what :func:`save` wrote in ``folder`` into ``model`` and its ``optimizer``.
 
-    All ranks of ``group`` call it. If it fails on one it raises on all, and torchpq's modules stay
-    as they were.
+    All ranks of ``group`` call it, however many saved. If it fails on one it raises on all, and
+    torchpq's modules stay as they were.
     """
     from torch.distributed.checkpoint import state_dict as states
 

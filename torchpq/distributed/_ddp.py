@@ -8,7 +8,7 @@ from torchpq.nn._indexes.index import Index
 def exclude_index_buffers(model: nn.Module) -> None:
     """Keeps ``DistributedDataParallel`` from overwriting each rank's indexes with rank 0's.
 
-    Call it on the module that will be wrapped. A codebook that requires grad is still synchronised,
+    ``model`` is the one that will be wrapped. A codebook that requires grad is still synchronised,
     so all ranks must share its fit, as those of a :class:`ShardedIndex` do.
     """
     names = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))

@@ -85,7 +85,10 @@ class ShardedIndex(nn.Module):
         return torch.stack([reply["held"] for reply in replies]).any(0)
 
     def fit(self, x: Any, *, seed: int = 0, progress: bool | None = None) -> "ShardedIndex":
-        """Learns one quantizer, on the first rank, from a sample of all ranks' ``x [N, dim]``."""
+        """Learns one quantizer, on the first rank, from a sample of all ranks' ``x [N, dim]``.
+
+        ``seed`` and ``progress`` are as in the index's ``fit``.
+        """
         index, shard, rank = self.index, Shard(self.index), dist.get_rank(self.group)
         self._check_settings()
         x = (
@@ -125,6 +128,7 @@ class ShardedIndex(nn.Module):
         """Stores ``x`` on this rank and returns its ids, which are distinct over all ranks.
 
         Automatic ids are handed out in rank order. ``replace`` also reaches other ranks' vectors.
+        ``fields`` is as in the index's ``add``.
         """
         index, shard, rank = self.index, Shard(self.index), dist.get_rank(self.group)
         x, fields = as_array("x", x) if is_distributed(x) else x, _whole(fields)
@@ -168,7 +172,10 @@ class ShardedIndex(nn.Module):
         self.index.shrink()
 
     def reconstruct(self, ids: Array, refined: bool = False) -> Tensor:
-        """The vectors of ``ids``, from whichever rank holds them, with no gradient."""
+        """The vectors of ``ids``, from whichever rank holds them, with no gradient.
+
+        ``refined`` reads the vectors that are kept for ``refine``.
+        """
 
         def read(own: Tensor, call: Message) -> Message:
             return {"vectors": self.index.reconstruct(own, bool(call["refined"]))}
@@ -243,7 +250,8 @@ class ShardedIndex(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """What one index of all the vectors gives for this rank's queries, up to ties.
 
-        Under ``allow`` or ``where``, each shard decides for itself how many lists to probe.
+        The arguments are those of the index. Under ``allow`` or ``where``, each shard decides for
+        itself how many lists to probe.
         """
         shard, count = Shard(self.index), self.index.k if k is None else k
 
@@ -265,7 +273,10 @@ class ShardedIndex(nn.Module):
         nprobe: int | None = None,
         limit: int | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """What one index of all the vectors gives for this rank's queries, up to ties."""
+        """What one index of all the vectors gives for this rank's queries, up to ties.
+
+        The arguments are those of the index's ``range_search``.
+        """
         shard = Shard(self.index)
 
         def ask() -> Message:

@@ -235,8 +235,9 @@ class Index(Module):
         """Stores ``x [..., dim]``, a tensor or a NumPy array on any device, and returns its ids.
 
         ``ids`` are distinct and at least 0. One that is present raises, or with ``replace`` gets
-        its new vector. Automatic ids start above the largest so far. ``fields`` has a value
-        of each field for each vector, or one for all. A failed call changes nothing.
+        its new vector. Automatic ids start above the largest so far. ``fields`` has a value of each
+        field for each vector, or one for all. A failed call changes nothing. ``progress`` is
+        ``True`` or ``False``, or ``None`` for a bar on a terminal after a second.
         """
         if not torch.jit.is_scripting():
             if torch.compiler.is_dynamo_compiling():

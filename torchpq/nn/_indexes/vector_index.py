@@ -220,7 +220,8 @@ class VectorIndex(RangeSearch):
     def fit(self: Self, x: Any, *, seed: int = 0, progress: bool | None = None) -> Self:
         """Learns the quantizer from a sample of ``x [N, dim]``, and adds nothing.
 
-        ``x`` is a tensor or a NumPy array on any device. A failed call changes nothing.
+        ``x`` is a tensor or a NumPy array on any device. A failed call changes nothing. ``seed``
+        fixes the sample and the start; ``progress`` forces or hides the bar.
         """
         self._check_intact()
         self._check_empty()

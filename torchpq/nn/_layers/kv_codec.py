@@ -67,7 +67,10 @@ class KVCodec(Module):
         ends: Tensor,
         scale: float | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """:func:`torchpq.pq_attention` over codes from :meth:`encode`, with a float32 output."""
+        """:func:`torchpq.pq_attention` over codes from :meth:`encode`, with a float32 output.
+
+        ``layer`` chooses the codebooks and transforms. The other arguments are those of the op.
+        """
         queries = as_floats("queries", self._checked("queries", queries, self.key_dim, True))
         batch, heads, count, _ = queries.shape
         rows = queries.detach().reshape(
@@ -88,7 +91,10 @@ class KVCodec(Module):
 
     @torch.jit.export
     def encode(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The uint8 codes ``[B, heads, N, dim * bits / 8]`` of two ``[B, heads, N, dim]``."""
+        """The uint8 codes of a ``layer``'s ``keys`` and ``values``, both ``[B, heads, N, dim]``.
+
+        Each result is ``[B, heads, N, dim * bits / 8]``.
+        """
         keys = self._checked("keys", keys, self.key_dim, False)
         values = self._checked("values", values, self.value_dim, False)
         return (
@@ -105,7 +111,7 @@ class KVCodec(Module):
 
     @torch.jit.export
     def decode(self, layer: int, key_codes: Tensor, value_codes: Tensor) -> tuple[Tensor, Tensor]:
-        """The float32 keys and values that codes from :meth:`encode` stand for."""
+        """The float32 keys and values that a ``layer``'s codes from :meth:`encode` stand for."""
         keys = self._checked("key_codes", key_codes, self.key_dim * self.bits // 8, False)
         values = self._checked("value_codes", value_codes, self.value_dim * self.bits // 8, False)
         return (

@@ -24,7 +24,8 @@ class PQEmbedding(Module):
     """Stands in for ``nn.Embedding``, with codes for rows and a trainable ``codebook``.
 
     Make one with :meth:`from_embedding`. The constructor gives an empty one to load a state into.
-    The row at ``padding_idx`` is kept exactly and takes no gradient.
+    The row at ``padding_idx`` is kept exactly and takes no gradient. Each of the ``num_embeddings``
+    rows of width ``embedding_dim`` is ``m`` codes of ``bits`` bits.
     """
 
     __jit_unused_properties__ = ["weight"]  # noqa: RUF012

@@ -50,6 +50,7 @@ class ProductQuantizer(Module):
         """Learns the codebook by k-means on a sample of ``x [N, dim]``, a tensor or NumPy array.
 
         ``weights`` are ``[N]``, or ``[N, m]`` for each sub-vector. A failed call changes nothing.
+        ``seed`` fixes the sample and the start; ``progress`` forces or hides the bar.
         """
         codebook, rotation = _fitting.learn_quantizer(
             x, self.codebook, self.rotate, weights, seed, progress

@@ -31,6 +31,10 @@ class ShortlistLinear(Module):
     The rows are those whose hashes are nearest to the input's. Make one with :meth:`from_linear`.
     The constructor gives an empty one to load a state into.
 
+    Args:
+        in_features, out_features, has_bias: The shape of the ``nn.Linear``.
+        hash_bits: The length of a row's hash. More bits miss fewer rows.
+
     Attributes:
         include: Rows that are always scored, in place of the worst, or ``None``.
         exact: Score every row, as a loss or constrained decoding needs.
@@ -113,7 +117,7 @@ class ShortlistLinear(Module):
         return module.rehash(seed=seed).train(linear.training)
 
     def rehash(self, *, seed: int = 0) -> "ShortlistLinear":
-        """Hashes the rows again. Call it once training has changed the weights."""
+        """Hashes the rows again, by directions drawn from ``seed``. Call it after training them."""
         device = self.weight.device
         with self._editing(), torch.autocast(device.type, enabled=False):
             weight, bias = as_tensor("weight", self.weight), self.bias
@@ -148,7 +152,7 @@ class ShortlistLinear(Module):
 
     @torch.jit.export
     def shortlist(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits and the ascending row numbers of the shortlist, ``[..., min(k, rows)]``."""
+        """The logits and ascending row numbers, ``[..., min(k, rows)]``, for the inputs ``h``."""
         if not self._fitted:
             raise RuntimeError("this layer is not hashed; use from_linear or load a state dict")
         if not torch.jit.is_tracing():  # a trace would warn about each size that is compared

@@ -24,6 +24,9 @@ class Setting:
     as_text: Callable[[Any], str] = str  # for uint8; `checked` takes that text too
     default: Any = inspect.Parameter.empty
 
+    def __repr__(self) -> str:
+        return "Setting"  # help() prints it for each argument of a constructor
+
     def is_left_out(self, value: Any) -> bool:
         return self.is_optional and value == self.checked("", self.default)
 

@@ -70,6 +70,7 @@ class HammingIndex(VectorIndex):
         """Learns the mean of ``x [N, dim]``, which is subtracted before signs are taken.
 
         It may be skipped, and learns nothing from uint8 codes. ``seed`` redraws the rotation.
+        ``progress`` is as for the other indexes.
         """
         self._check_empty()
         x = as_array("x", x)

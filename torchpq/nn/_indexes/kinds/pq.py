@@ -99,6 +99,8 @@ class PQIndex(ProductCodes):
 
     Args:
         dim: The width of the vectors. ``m`` must divide it, or else ``rotate_to``.
+        m: The number of sub-vectors, each with its own codewords.
+        bits: Each sub-vector is one of ``2**bits`` codewords.
         metric: ``"l2"`` (squared distance), ``"ip"`` or ``"cosine"``.
         k: The number of results, unless a call names another.
         rotate: Learn a rotation (OPQ) that makes the codes more accurate.

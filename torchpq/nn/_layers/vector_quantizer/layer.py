@@ -49,6 +49,7 @@ class VectorQuantizer(Module):
 
     Args:
         dim: The number of channels, which lie along ``axis``.
+        codebook_size: The number of codewords of each stage and group.
         stages: Each quantizes what the earlier ones left.
         groups: Each quantizes a slice of the channels.
         decay: Of the codebook's moving average. With ``None`` it is a parameter.
@@ -142,7 +143,7 @@ class VectorQuantizer(Module):
 
     @torch.jit.export
     def encode(self, x: Tensor) -> Tensor:
-        """The indices that a call would return. It changes nothing, in training mode too."""
+        """The indices that a call on ``x`` would return. It changes nothing, even in training."""
         self._check_started()
         x, codebooks = self._channels_last(x).detach(), self._as_used(self.codebook.detach())
         done = quantize(x.reshape(-1, self.dim), codebooks, None, self.metric == "cosine", False)
