@@ -5,7 +5,8 @@
 
 namespace torchpq::ops {
 
-// `layout` is for the message.
+// Returns its argument, which therefore may not be a temporary. `layout` is for the message.
+const Tensor& shaped(const Call&, const char*, Tensor&&, const char*, const Shape&) = delete;
 inline const Tensor& shaped(const Call& call, const char* name, const Tensor& tensor,
                             const char* layout, const Shape& wanted) {
   if (shape_of(tensor) == wanted) return tensor;
