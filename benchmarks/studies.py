@@ -157,23 +157,39 @@ def scalars(device: str) -> Iterator[tuple[str, Result]]:
     return cliffs(scalar_axes(device))
 
 
+def awkward_corpora(clean: Corpus) -> dict[str, Corpus]:
+    def changed(change: Callable[[Tensor], Tensor]) -> Corpus:
+        return Corpus(change(clean.base), change(clean.queries))
+
+    def with_rows(rows: Any, values: Tensor | float) -> Corpus:
+        base = clean.base.clone()
+        base[rows] = values
+        return Corpus(base, clean.queries)
+
+    scales = torch.ones_like(clean.base[0])
+    scales[[3, 50, 101]] = 100
+    spread, tenth = clean.base.std(), slice(None, None, 10)
+    return {
+        "far": changed(lambda x: x + 100),
+        "outliers": changed(lambda x: x * scales),
+        "log-normal": changed(lambda x: (2 * x / spread).exp()),
+        "sparse": changed(lambda x: x * (x > 1.6 * spread)),
+        "two groups": changed(lambda x: x + 100 * x[:, :1].sign()),
+        "stray": with_rows((5, 7), -9999),
+        "pairs": with_rows(tenth, clean.base[1::10]),
+        "copies": with_rows(tenth, clean.base[1]),
+        "all equal": with_rows(slice(None), clean.base[1]),
+    }
+
+
 def stress(device: str) -> Iterator[tuple[str, Result]]:
     """Data that weakens a bound on rounding, beside clean data."""
     clean = synthetic(device)
-    scales = torch.ones(128, device=device)
-    scales[[3, 50, 101]] = 100
-    repeated = clean.base.clone()
-    repeated[::10] = repeated[1::10]
-    one_vector = clean.base.clone()
-    one_vector[::10] = one_vector[1]
-    variants = {
-        "clean": clean,
-        "far": Corpus(clean.base + 100, clean.queries + 100),
-        "outliers": Corpus(clean.base * scales, clean.queries * scales),
-        "pairs": Corpus(repeated, clean.queries),
-        "copies": Corpus(one_vector, clean.queries),
-    }
-    for name, layout in (("ivf", IVF), ("flat", FLAT)):
+    variants = {"clean": clean} | awkward_corpora(clean)
+    scalar = Layout(IVF.nlist, codes="SQ"), Layout(0, codes="SQ")
+    for name, layout in zip(
+        ("ivf", "flat", "ivf sq", "flat sq"), (IVF, FLAT, *scalar), strict=True
+    ):
         points = {
             kind: time_search(layout.build(corpus), corpus.queries, against_torch=False)
             for kind, corpus in variants.items()

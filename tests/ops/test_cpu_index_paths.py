@@ -185,3 +185,17 @@ def test_rows_that_cancel_their_centroid(side, count, method):
 def test_a_rotated_row_does_not_depend_on_its_batch(width, outputs):
     x, rotate = torch.randn(20, width), partial(ops._rotate, rotation=torch.randn(outputs, width))
     assert_within(torch.stack([rotate(row) for row in x]), rotate(x))
+
+
+@all_metrics
+@pytest.mark.parametrize("lists", [0, 7])
+@pytest.mark.parametrize("step", [1, 50], ids=["every row", "few rows"])
+def test_rows_with_a_stray_codeword(step, lists, metric):
+    codebook, queries, codes = torch.randn(4, 256, 4), torch.randn(40, 16), random_bytes(ROWS, 4)
+    codebook[2, 9, 1], queries[0, 9], codes[::step, 2] = -9999, -9999, 9
+    centroids = torch.randn(lists, 16) if lists else None
+    search = searching(
+        ops._search_pq_codes, queries, codebook, codes, centroids=centroids, metric=metric
+    )
+    counts = assert_nothing_missed("product", search, 10, ROWS, must_prune=step > 1)
+    assert counts["strays"] >= ROWS // step // 2

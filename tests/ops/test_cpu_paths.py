@@ -44,10 +44,28 @@ def test_product_bound_on_points(dim, query_scale, stretch, metric):
 )
 def test_bounds_on_codes(m, bits, dsub, count, method, stretch, metric):
     codebook, queries = torch.randn(m, 2**bits, dsub), torch.randn(count, m * dsub)
-    codebook[:, 0] *= stretch
-    codes = torchpq.pack_codes(torch.randint(1, 2**bits, (4000, m)), bits)
+    stretched = 2**bits // 4  # too many to be left off the grid as strays
+    codebook[:, :stretched] *= stretch
+    codes = torchpq.pack_codes(torch.randint(stretched, 2**bits, (4000, m)), bits)
     search = partial(torchpq.pq_search, queries, codebook, codes, metric=metric)
     assert_nothing_missed(method, search, 20, 4000, stretch == 1)
+
+
+@both_metrics
+@pytest.mark.parametrize("stray", [-9999, 1e18, float("inf")])
+@pytest.mark.parametrize("mask", [None, "half"])
+@pytest.mark.parametrize("k", [10, 100])
+@pytest.mark.parametrize(("m", "bits", "dsub"), [(8, 8, 4), (9, 4, 2), (5, 7, 3)])
+def test_stray_codewords_stay_off_the_grid(m, bits, dsub, k, mask, stray, metric):
+    codebook, queries = torch.randn(m, 2**bits, dsub), torch.randn(120, m * dsub)
+    codebook[[0, -1], -1, 0] = stray
+    indices = torch.randint(2**bits - 1, (4000, m))
+    indices[::200, 0] = indices[7::200, -1] = 2**bits - 1
+    queries[0, 0] = -9999  # finds them
+    codes, mask = torchpq.pack_codes(indices, bits), make_mask(mask, 4000)
+    search = partial(torchpq.pq_search, queries, codebook, codes, metric=metric, mask=mask)
+    counts = assert_nothing_missed("product", search, k, 4000, must_prune=stray < float("inf"))
+    assert counts["strays"] > 0
 
 
 @both_metrics

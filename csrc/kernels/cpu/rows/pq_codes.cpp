@@ -2,6 +2,7 @@
 #include "kernels/cpu/filter/tenants.h"
 #include "kernels/cpu/rows/pq/lookup.h"
 #include "kernels/cpu/rows/pq/rounded_codebook.h"
+#include "kernels/cpu/rows/pq/strays.h"
 #include "kernels/cpu/search/product.h"
 
 namespace torchpq::TORCHPQ_SET {
@@ -121,8 +122,7 @@ class CodeRounder final : public Rounder {
 
 class CodedVectors final : public RoundableVectors {
  public:
-  explicit CodedVectors(const PqCodes& stored)
-      : stored_(stored), narrow_(rounded(Width::kInt8)), wide_(rounded(Width::kInt16)) {}
+  explicit CodedVectors(const PqCodes& stored) : stored_(stored) {}
 
   double cycles_per_row() const override {
     return Decoder::cycles_per_row(stored_.format, 4 * stored_.codebook.dsub);
@@ -135,24 +135,33 @@ class CodedVectors final : public RoundableVectors {
   }
 
   void prepare_rounding(const CpuContext& context) override {
-    if (kHasDotInt8) narrow_.prepare(context);
-    wide_.prepare(context);
+    strays_ = std::make_unique<Strays>(context, stored_);
+    if (kHasDotInt8) narrow_ = rounded(context, Width::kInt8);
+    wide_ = rounded(context, Width::kInt16);
   }
 
+  bool has_strays() const override { return !strays_->empty(); }
+  bool is_stray(uint32_t row) const override { return strays_->in_row(row); }
+
   std::unique_ptr<Rounder> rounder(Width width) const override {
-    return std::make_unique<CodeRounder>(stored_, (width == Width::kInt8 ? narrow_ : wide_).get());
+    return std::make_unique<CodeRounder>(stored_, (width == Width::kInt8 ? narrow_ : wide_)->get());
   }
 
  private:
-  FromCodebook<RoundedCodebook> rounded(Width width) const {
-    const auto& [codes, format, book] = stored_;
-    return FromCodebook<RoundedCodebook>(RoundedCodebook::values(book, format), book, format,
-                                         width);
+  using Rounded = FromCodebook<RoundedCodebook>;
+
+  std::unique_ptr<Rounded> rounded(const CpuContext& context, Width width) const {
+    const Codebook book = strays_->tamed();
+    const int64_t values = RoundedCodebook::values(book, stored_.format);
+    auto made = std::make_unique<Rounded>(values, book, stored_.format, width);
+    made->prepare(context);
+    return made;
   }
 
   const PqCodes& stored_;
-  FromCodebook<RoundedCodebook> narrow_;
-  FromCodebook<RoundedCodebook> wide_;
+  std::unique_ptr<Strays> strays_;
+  std::unique_ptr<Rounded> narrow_;
+  std::unique_ptr<Rounded> wide_;
 };
 
 }  // namespace

@@ -98,6 +98,10 @@ class RoundableVectors : public Vectors {
   virtual Cycles rounding_cycles() const = 0;
   virtual void prepare_rounding(const CpuContext& /*context*/) {}
   virtual std::unique_ptr<Rounder> rounder(Width width) const = 0;
+
+  // A stray row lies off the grid, and may not be given to a rounder.
+  virtual bool has_strays() const { return false; }
+  virtual bool is_stray(uint32_t /*row*/) const { return false; }
 };
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -229,6 +229,31 @@ class Multiplier {
   std::array<Estimates, kGroupQueries> estimates_;
 };
 
+// Scores the rows of a tile that lie off the grid.
+class StrayScanner {
+ public:
+  StrayScanner(const VectorSearch& search, const RoundableVectors& vectors)
+      : vectors_(vectors), exact_(ExactMethod(search, vectors).scanner()) {}
+
+  // Returns the other rows.
+  Rows run(Scan scan, Rows rows, Leaders& leaders) {
+    const auto [end_of_strays, end_of_others] =
+        std::partition_copy(rows.begin(), rows.end(), strays_.begin(), others_.begin(),
+                            [&](uint32_t row) { return vectors_.is_stray(row); });
+    scan.listed = {strays_.begin(), end_of_strays};
+    if (scan.listed.empty()) return rows;
+    tally("strays", std::ssize(scan.listed));
+    exact_->run(scan, leaders);
+    return {others_.begin(), end_of_others};
+  }
+
+ private:
+  const RoundableVectors& vectors_;
+  std::unique_ptr<Scanner> exact_;
+  std::array<uint32_t, kTileRows> strays_;
+  std::array<uint32_t, kTileRows> others_;
+};
+
 // Starts with the narrowest integers, and widens them for good if they rule out too little, as with
 // a few huge channels or many near ties.
 class ProductScanner final : public Scanner {
@@ -238,10 +263,14 @@ class ProductScanner final : public Scanner {
         vectors_(vectors),
         scorer_(vectors.scorer()),
         opposite_(search.dim),
-        narrow_(search, vectors, *scorer_) {}
+        narrow_(search, vectors, *scorer_) {
+    if (vectors.has_strays()) strays_ = std::make_unique<StrayScanner>(search, vectors);
+  }
 
   void run(const Scan& scan, Leaders& leaders) override {
     for_each_tile(scan, tile_capacity(search_.dim), [&](Rows rows) {
+      if (strays_) rows = strays_->run(scan, rows, leaders);
+      if (rows.empty()) return;
       if (search_.metric == Metric::kCosine) measure(scan.list, rows);
       scorer_->start_tile(std::ssize(scan.queries));
       chosen_.set_tile(scan, rows, leaders, kQueriesToChoose);
@@ -291,6 +320,7 @@ class ProductScanner final : public Scanner {
   Buffer<float> opposite_;
   TileLengths lengths_;  // for the cosine
   ChosenRows chosen_;
+  std::unique_ptr<StrayScanner> strays_;
   double loss_ = 0;
   Multiplier<kNarrowest> narrow_;
   std::optional<Multiplier<Width::kInt16>> wide_;
