@@ -1,4 +1,4 @@
-"""Finds ids among those of an index's rows, where -1 marks a row that is not in use."""
+"""Makes and checks the ids of new vectors, and finds ids in a set."""
 
 import torch
 from torch import Tensor
@@ -47,8 +47,11 @@ def _check_distinct(ids: Tensor) -> None:
         )
 
 
-def ids_after(last: int, count: int, like: Tensor) -> Tensor:
-    """The next ``count`` automatic ids. The end of an ``arange`` might not fit int64."""
+def new_ids(given: Tensor | None, last: int, count: int, like: Tensor) -> Tensor:
+    """A copy of the ``given`` ids, or else the ``count`` that follow ``last``."""
+    if given is not None:
+        return given.clone()
     if count == 1:
         return like.new_full([1], last + 1, dtype=torch.int64)
+    # An arange that began after last might end outside int64.
     return torch.arange(1, count + 1, device=like.device).add_(last)

@@ -11,7 +11,7 @@ from torchpq._arguments import Array, as_array, as_id_set, as_ids, as_tensor, ch
 from torchpq._inputs import chunk_at, chunk_starts, rows_to_encode
 from torchpq.nn._indexes.fields import checked_fields, column_name
 from torchpq.nn._indexes.filters import Scope, scope_of
-from torchpq.nn._indexes.ids import ids_after, range_of_new
+from torchpq.nn._indexes.ids import new_ids, range_of_new
 from torchpq.nn._indexes.members import attach
 from torchpq.nn._indexes.storage.columns import is_capturing
 from torchpq.nn._indexes.storage.direct import appended_directly
@@ -332,7 +332,7 @@ class Index(Module):
         """``_store``, all or nothing."""
         storage, count = self._storage, lists.numel()
         if stale is None and 0 < count <= 8:
-            ids = ids_after(storage.largest_id, count, lists) if given is None else given.clone()
+            ids = new_ids(given, storage.largest_id, count, lists)
             columns["ids"], ids = ids, ids if len(shape) == 1 else ids.view(shape)
             if appended_directly(self, storage, lists, columns, largest):
                 return ids
@@ -353,7 +353,7 @@ class Index(Module):
             storage.delete(stale)
         step = share_of(count, lists)
         if count <= step:
-            ids = ids_after(last_id, count, lists) if given is None else given.clone()
+            ids = new_ids(given, last_id, count, lists)
             columns["ids"] = ids
             if count > 0:
                 storage.append(lists, columns)
@@ -361,13 +361,15 @@ class Index(Module):
             storage.make_room(lists.bincount(minlength=storage.ends.numel()))
             for at in range(0, count, step):
                 end = min(at + step, count)
-                ids = ids_after(last_id + at, end - at, lists) if given is None else given[at:end]
                 share = {name: x[at:end] for name, x in columns.items()}
-                share["ids"] = ids
+                if given is None:
+                    share["ids"] = new_ids(None, last_id + at, end - at, lists)
+                else:
+                    share["ids"] = given[at:end]
                 storage.append(lists[at:end].int(), share)
                 share.clear()
             columns.clear()  # nothing else holds them, and all the ids take their place
-            ids = ids_after(last_id, count, lists) if given is None else given.clone()
+            ids = new_ids(given, last_id, count, lists)
         storage.largest_id = largest
         self._recount()
         return ids.view(shape)
