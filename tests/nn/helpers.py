@@ -8,7 +8,6 @@ import operator
 import pytest
 import torch
 from torch.nn.functional import normalize
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import reference
 from torchpq.nn import (
@@ -308,18 +307,3 @@ def assert_ranges_right(
         for wanted in (true.sort().values[: len(own)], map(by_id.pop, ids[first:last].tolist())):
             assert own.tolist() == pytest.approx([*map(float, wanted)], abs=slack)
     return found
-
-
-class Watch(TorchDispatchMode):
-    """The names of the ops that ran, and the most elements in any result."""
-
-    def __init__(self):
-        super().__init__()
-        self.names, self.largest = set(), 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **kwargs or {})
-        self.names.add(op.overloadpacket.__name__)
-        results = result if isinstance(result, tuple) else [result]
-        self.largest = max([self.largest, *(x.numel() for x in results if torch.is_tensor(x))])
-        return result

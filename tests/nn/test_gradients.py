@@ -6,7 +6,6 @@ import torch
 from nn.helpers import (
     DIM,
     MAKERS,
-    Watch,
     assert_same,
     assert_searches_right,
     decoded_rows,
@@ -17,6 +16,7 @@ from nn.helpers import (
     refining_rows,
     vectors,
 )
+from watch import Watch
 
 scored_kinds = pytest.mark.parametrize("kind", [kind for kind in MAKERS if kind != "hamming"])
 

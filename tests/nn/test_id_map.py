@@ -8,9 +8,6 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from benchmarks.measure import peak_memory
 from nn.helpers import (
@@ -28,6 +25,7 @@ from nn.test_updates import held_bytes
 from torchpq import _inputs
 from torchpq.nn import FlatIndex, IVFFlatIndex, IVFPQIndex, IVFSQIndex, PQIndex, from_state_dict
 from torchpq.nn._indexes.storage.direct import appended_directly
+from watch import Watch
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 dense_or_hashed = pytest.mark.parametrize(
@@ -38,22 +36,6 @@ dense_or_hashed = pytest.mark.parametrize(
 def spread(numbers, factor):
     """Distinct ids of up to 63 bits."""
     return torch.as_tensor(numbers, dtype=torch.int64) * factor & (2**63 - 1)
-
-
-class Calls(TorchDispatchMode):
-    """Notes each op that is no view, and the most elements that one returned."""
-
-    def __init__(self):
-        super().__init__()
-        self.names, self.largest = [], 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **kwargs or {})
-        if not op.is_view:
-            self.names.append(op.overloadpacket.__name__)
-            sizes = [x.numel() for x in tree_leaves(result) if isinstance(x, Tensor)]
-            self.largest = max([self.largest, *sizes])
-        return result
 
 
 def has_map(index):
@@ -118,12 +100,12 @@ def test_an_index_keeps_up_with_a_dictionary(scripted, nlist, factor, device):
 def test_steady_turnover_seldom_builds_the_map_and_never_fills_it(device):
     index, x = fitted("flat", device), vectors(20, 2, device)
     index.add(vectors(1000, 1))
-    with Calls() as calls:
+    with Watch() as calls:
         for first in range(0, 4000, 20):
             assert index.remove(torch.arange(first, first + 20)) == 20
             index.add(x)
             assert not has_map(index) or (index._storage.id_map == -1).float().mean() >= 0.25
-    assert 2 <= calls.names.count("_map_ids") <= 20
+    assert 2 <= calls.work.count("_map_ids") <= 20
 
 
 @dense_or_hashed
@@ -133,15 +115,15 @@ def test_a_small_change_touches_nothing_large(kind, factor, device):
     index.add(vectors(20_000, 1), ids)
     x = vectors(5, 2, device)
     index.contains(ids[:1])
-    with Calls() as calls:
+    with Watch() as calls:
         index.add(x, ids[100:105], replace=True)
         assert index.remove(ids[:5]) == 5
         index.add(x, ids[:5])
         index.reconstruct(ids[7:12])
         assert index.contains(ids[7:12]).all()
-    assert {"_find_ids", "_vacate_rows", "_write_rows"} <= set(calls.names)
+    assert {"_find_ids", "_vacate_rows", "_write_rows"} <= set(calls.work)
     assert calls.largest <= DIM * DIM
-    assert "_map_ids" not in calls.names
+    assert "_map_ids" not in calls.work
 
 
 @pytest.mark.parametrize("fields", [0, 20])
@@ -151,16 +133,16 @@ def test_small_changes_take_few_calls_whatever_the_columns(fields, device):
     x, ids = vectors(2000, 1, device), torch.arange(256, device=device)
     index.fit(x).add(x, fields={name: 0.0 for name in values})
     index.contains(ids)
-    with Calls() as adding:
+    with Watch() as adding:
         index.add(x[:1], fields=values)
-    with Calls() as reading:
+    with Watch() as reading:
         index.reconstruct(ids[:100])
-    assert len(adding.names) <= 10, adding.names
-    assert len(reading.names) <= 8, reading.names
+    assert len(adding.work) <= 10, adding.work
+    assert len(reading.work) <= 8, reading.work
     if not fields:
-        with Calls() as replacing:
+        with Watch() as replacing:
             index.add(x[:100], ids[:100], replace=True)
-        assert len(replacing.names) <= 26, replacing.names
+        assert len(replacing.work) <= 26, replacing.work
 
 
 @pytest.mark.parametrize("kind", ["flat", "ivf-ip", "ivf-rotate-refine"])

@@ -1,4 +1,4 @@
-"""KVCodec by itself. test_kv_cache.py has it in a model."""
+"""KVCodec by itself. tests/kv has it in a model."""
 
 import copy
 import pickle

@@ -6,9 +6,10 @@ import torch
 from torch import nn
 
 import reference
-from nn.helpers import Watch, assert_same
+from nn.helpers import assert_same
 from torchpq.nn import PQEmbedding
 from torchpq.nn._layers import coded_product
+from watch import Watch
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

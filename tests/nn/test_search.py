@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.functional import normalize
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import reference
 from nn.helpers import (
@@ -23,6 +22,7 @@ from nn.helpers import (
     vectors,
 )
 from torchpq.nn import IVFPQIndex, PQIndex
+from watch import Watch
 
 
 @every_kind
@@ -198,16 +198,10 @@ def test_autocast_and_tf32_change_nothing(kind, device):
     ],
 )
 def test_a_plain_search_is_one_op(kind, ops, device):
-    index, queries, seen = filled(kind, device), vectors(1, 2, device), []
-
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            seen.append(op.overloadpacket.__name__)
-            return op(*args, **kwargs or {})
-
-    with Recorder():
+    index, queries = filled(kind, device), vectors(1, 2, device)
+    with Watch() as watch:
         index(queries)
-    assert seen == ops
+    assert watch.ops == ops
 
 
 @main_kinds

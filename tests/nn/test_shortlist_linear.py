@@ -5,8 +5,9 @@ import pytest
 import torch
 from torch import nn
 
-from nn.helpers import Watch, assert_same
+from nn.helpers import assert_same
 from torchpq.nn import ShortlistLinear, from_state_dict
+from watch import Watch
 
 
 def agreement(layer, linear, h):

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.nn.functional import mse_loss, normalize
 
-from nn.helpers import DIM, Watch, assert_same, vectors
+from nn.helpers import DIM, assert_same, vectors
 from torchpq.nn import VectorQuantizer, from_state_dict
+from watch import Watch
 
 every_decay = pytest.mark.parametrize("decay", [0.9, None])
 every_metric = pytest.mark.parametrize("metric", ["l2", "cosine"])
