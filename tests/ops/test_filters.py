@@ -290,9 +290,10 @@ def test_each_cpu_method(kind, method, lists, metric, cpu_backend):
     ("kind", "method"), [pair for pair in CPU_METHODS[:8] if "lookup" not in pair]
 )
 def test_a_cpu_method_keeps_to_the_rows_that_a_query_chooses(
-    kind, method, dim, metric, cpu_backend
+    kind, method, dim, metric, cpu_backend, one_thread
 ):
-    """With and without gaps in the tile, beside queries that take all of it."""
+    """With and without gaps in the tile, beside queries that take all of it. More threads would
+    leave each scan too few queries to choose for."""
     index = Index(kind, 6, 20, 4000, metric, dim=dim)
     column, test, values = index.share(0.1)
     values[::4], values[1] = 0.9, 0.002
