@@ -16,7 +16,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH):$(shell $(PYTHON) -c "import sysco
 
 PACKAGES_build := "$(TORCH)" numpy tqdm "setuptools>=77" ninja "pybind11>=2.12"
 PACKAGES_demo := opencv-python-headless scikit-image
-PACKAGES_test := pytest hypothesis safetensors
+PACKAGES_test := pytest pytest-xdist hypothesis safetensors
 PACKAGES_faiss := faiss-cpu
 PACKAGES_wheel := build auditwheel patchelf
 PACKAGES_slow := transformers accelerate cmake matplotlib $(PACKAGES_wheel)
@@ -36,8 +36,9 @@ build: $(VENV)/has-build
 demo: build $(VENV)/has-demo
 	$(RUN) -m examples.demo
 
+# Workers share the cores, so their idle threads must not spin. Each also takes memory on a GPU.
 test: build $(VENV)/has-demo $(VENV)/has-test faiss
-	$(RUN) -m pytest $(PYTEST_FLAGS)
+	OMP_WAIT_POLICY=passive $(RUN) -m pytest -n logical --maxprocesses 4 --dist worksteal $(PYTEST_FLAGS)
 
 test-slow: build $(VENV)/has-demo $(VENV)/has-test $(VENV)/has-slow
 	$(RUN) -m pytest -m slow $(PYTEST_FLAGS)
