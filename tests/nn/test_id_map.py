@@ -122,7 +122,7 @@ def test_a_small_change_touches_nothing_large(kind, factor, device):
         index.reconstruct(ids[7:12])
         assert index.contains(ids[7:12]).all()
     assert {"_find_ids", "_vacate_rows", "_write_rows"} <= set(calls.work)
-    assert calls.largest <= DIM * DIM
+    assert calls.largest_work <= DIM * DIM
     assert "_map_ids" not in calls.work
 
 
