@@ -36,9 +36,9 @@ def test_train_retriever():
 
 
 def test_kv_cache():
-    arguments = "--model distilbert/distilgpt2 --fit 2048 --context 600"
-    stock, coded = run("kv_cache", arguments).values()
-    assert coded["perplexity"] == pytest.approx(stock["perplexity"], rel=0.05)
+    """The fit keeps its full size, as the quality depends on it."""
+    stock, coded = run("kv_cache", "--model distilbert/distilgpt2 --context 600").values()
+    assert coded["perplexity"] == pytest.approx(stock["perplexity"], rel=0.03)
     assert coded["bytes"] < stock["bytes"] / 5
 
 
