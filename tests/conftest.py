@@ -46,6 +46,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def set_threads():
+    """Sets torch's number of threads until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=["cpu", CUDA])
 def device(request):
     """The string "cpu", then "cuda"."""

@@ -210,18 +210,17 @@ def test_a_peer_that_fails_is_reported_and_the_others_count(run, monkeypatch):
     assert results["tuned"]["ratio"] == pytest.approx(peer["ms"] / results["tuned"]["ms"])
 
 
-def test_both_sides_are_timed_on_one_thread(monkeypatch):
+def test_both_sides_are_timed_on_one_thread(monkeypatch, set_threads):
     monkeypatch.setattr(measure, "BUDGET_SECONDS", {"cpu": 0})
     faiss, seen = pytest.importorskip("faiss"), set()
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
+    threads = faiss.omp_get_max_threads()
+    set_threads(2)
     faiss.omp_set_num_threads(2)
     try:
         clock = ROWS["C9"].arguments[-1].clock
         clock(lambda: seen.add((torch.get_num_threads(), faiss.omp_get_max_threads())), "cpu")
         assert (seen, torch.get_num_threads()) == ({(1, 1)}, 2)
     finally:
-        torch.set_num_threads(threads)
         faiss.omp_set_num_threads(threads)
 
 

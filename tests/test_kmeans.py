@@ -51,19 +51,15 @@ def test_weights_pull_the_mean(device):
     assert sorted(kmeans(x, 2, weights=[1, 3, 0])[0].flatten().tolist()) == pytest.approx([0, 4])
 
 
-def test_the_seed_alone_decides_the_bits(device):
+def test_the_seed_alone_decides_the_bits(device, set_threads):
     x = torch.randn(20_000, 16, device=device).round()  # duplicates, so clusters are revived too
     x[::2] = 0
     before = torch.get_rng_state()
     first = kmeans(x, 32, iterations=4, seed=5)
     assert torch.equal(torch.get_rng_state(), before)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(threads % 2 + 1)
-    try:
-        with torch.autocast(device, torch.bfloat16):
-            again = kmeans(x, 32, iterations=4, seed=5)
-    finally:
-        torch.set_num_threads(threads)
+    set_threads(torch.get_num_threads() % 2 + 1)
+    with torch.autocast(device, torch.bfloat16):
+        again = kmeans(x, 32, iterations=4, seed=5)
     torch.testing.assert_close(again, first, rtol=0, atol=0)
     assert not torch.equal(kmeans(x, 32, iterations=4, seed=6)[0], first[0])
 

@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 import torchpq
 
@@ -13,8 +12,5 @@ def cpu_backend(request):
 
 
 @pytest.fixture
-def one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
+def one_thread(set_threads):
+    set_threads(1)

@@ -224,16 +224,13 @@ def test_the_batch_changes_nothing(kind, lists, device):
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
 @flat_and_inverted
-def test_any_number_of_threads(lists, threads):
-    index, before = Index("scalar8", lists, 150, rows=9000), torch.get_num_threads()
+def test_any_number_of_threads(lists, threads, set_threads):
+    index = Index("scalar8", lists, 150, rows=9000)
     filters = index.mixed_filter(), Filter([index.tenants(50)]), Filter([index.share(0.01)])
-    torch.set_num_threads(threads)
-    try:
-        for where in filters:
-            index.check_search(where, "cpu")
-            index.check_count(where, "cpu")
-    finally:
-        torch.set_num_threads(before)
+    set_threads(threads)
+    for where in filters:
+        index.check_search(where, "cpu")
+        index.check_count(where, "cpu")
 
 
 @pytest.mark.parametrize("layout", [shifted, strided])

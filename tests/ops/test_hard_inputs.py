@@ -163,18 +163,16 @@ def test_tail_bytes_at_an_odd_address(width, backend):
     assert ops.hamming_topk(shifted(query), shifted(code), 1)[0].item() == 8
 
 
-def test_every_float16_is_read_right_when_denormals_are_flushed(backend):
+def test_every_float16_is_read_right_when_denormals_are_flushed(backend, set_threads):
     every = torch.arange(-(2**15), 2**15).short().view(torch.float16)[:, None].to(backend)
     wanted, one = every.double()[:, 0], torch.ones(1, 1, 1, device=backend)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # the mode is the calling thread's
+    set_threads(1)  # the mode is the calling thread's
     assert torch.set_flush_denormal(True)
     try:
         norms, signs = ops.l2norm(every), ops.lsh_encode(every)
         scores, rows = ops.knn(one[0], every, len(every), "ip")
     finally:
         torch.set_flush_denormal(False)
-        torch.set_num_threads(threads)
     torch.testing.assert_close(norms.double(), wanted.abs(), rtol=0, atol=0, equal_nan=True)
     assert torch.equal(signs[:, 0] > 0, wanted > 0)
     assert torch.equal(scores[rows >= 0].double(), wanted[rows[rows >= 0]])

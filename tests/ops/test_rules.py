@@ -107,13 +107,6 @@ def test_same_bits_twice_and_inputs_untouched(op, size, backend):
     assert_within(tuple(tensors_in(arguments).values()), tensors_in(before).values())
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @every_size
 @every_op
 def test_thread_count_changes_nothing(op, size, set_threads):
