@@ -153,7 +153,7 @@ def test_few_rows_land_alike_with_a_transaction_and_without(kind, device, monkey
         outcomes.append(appended_directly(*arguments))
         return outcomes[-1]
 
-    monkeypatch.setattr("torchpq.nn._indexes.index.appended_directly", noted)
+    monkeypatch.setattr("torchpq.nn._indexes.adding.appended_directly", noted)
     for turn in range(150):
         x = vectors(1 + turn % 8, turn, device)
         ids = None if turn % 2 else 10**6 * (150 - turn) + torch.arange(len(x))

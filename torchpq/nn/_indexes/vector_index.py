@@ -26,6 +26,7 @@ from torchpq.nn import _fitting
 from torchpq.nn._autograd import is_tracked
 from torchpq.nn._centroids import learn_centroids
 from torchpq.nn._geometry import rotated, unit, unrotated
+from torchpq.nn._indexes.adding import Adding
 from torchpq.nn._indexes.filters import Scope
 from torchpq.nn._indexes.gradients import through_refinement
 from torchpq.nn._indexes.members import Member
@@ -49,7 +50,7 @@ def _nearest(x: Tensor, centroids: Tensor) -> Tensor:
     return torch.ops.torchpq._assign(x, centroids.unsqueeze(0)).flatten()
 
 
-class VectorIndex(RangeSearch):
+class VectorIndex(Adding, RangeSearch):
     __constants__ = [*RangeSearch.__constants__, "_refines"]  # noqa: RUF012
     dim: int
     refine: int
