@@ -152,6 +152,71 @@ def test_product_widens_in_mid_search(metric, one_thread):
     assert counts["widened"] == (torchpq.build_info()["instruction_set"] == "avx512")
 
 
+@both_metrics
+@pytest.mark.parametrize("mask", [None, "half"])
+@pytest.mark.parametrize("groups", [2, 3])
+@pytest.mark.parametrize("kind", ["points", "codes", "sorted codes"])
+def test_far_groups_get_a_grid_each(kind, groups, mask, metric, one_thread):
+    rows, m, dsub = 40_000, 7, 3
+    group = torch.randint(groups, (rows, 1))
+    group = group.sort(0).values if kind == "sorted codes" else group
+    codebook = torch.randn(m, 256, dsub) + 30_000 * (torch.arange(256) % groups)[:, None]
+    codes = (torch.randint(256 // groups, (rows, m)) * groups + group).byte()
+    codes[-1000:] = random_bytes(1000, m)  # no groups, so the parting also ends
+    points = torchpq.pq_decode(codes, codebook)
+    queries = points[:-1000][::260] + torch.randn(150, m * dsub)
+    if metric == "ip":  # or float32 itself could not tell the rows of a group apart
+        queries = torch.randn(150, m * dsub)
+    points[7::1000, 0] = torch.nan
+    op, *stored = (
+        (torchpq.knn, points) if kind == "points" else (torchpq.pq_search, codebook, codes)
+    )
+    search = partial(op, queries, *stored, metric=metric, mask=make_mask(mask, rows))
+    counts = assert_nothing_missed("product", search, 10, 2000)
+    assert counts["parts"] > groups
+    own_group = len(queries) * rows / groups / (2 if mask else 1)  # which one grid would all score
+    assert counts["rescored"] < 0.6 * own_group
+
+
+@pytest.mark.parametrize("mask", [None, "half"])
+@pytest.mark.parametrize("k", [1, 10, 100, 1500])
+@pytest.mark.parametrize("count", [1, 40])
+@pytest.mark.parametrize("op", ["knn", "pq_search", "hamming_topk"])
+def test_spare_copies_are_left_out(op, count, k, mask, one_thread):
+    """Runs of two rows that differ in their last byte alone, with a few others between."""
+    codes, mask = random_bytes(9000, 8), make_mask(mask, 9000)
+    others = codes[50::97].clone()
+    codes[:] = codes[0].clone()
+    codes[4500:, -1] ^= 1
+    codes[50::97] = others
+    queries = codes[torch.arange(count) * 4511 % 9000]
+    if op == "knn":
+        queries, codes = queries.float(), codes.float()
+    stored = (codes,)
+    if op == "pq_search":
+        stored = torch.randint(9, (8, 256, 2)).float(), codes
+        queries = torchpq.pq_decode(queries, stored[0])
+    with counting() as counts:
+        found = getattr(torchpq, op)(queries, *stored, k, mask=mask)
+    assert_within(found, getattr(reference, op)(queries, *stored, k, mask=mask))
+    assert counts["spare_copies"] > (2000 if k <= 100 else 0)
+
+
+def test_equal_codes_under_other_scales_are_no_copies():
+    index = torchpq.nn.SQIndex(16, metric="ip")
+    index.add(torch.ones(3000, 16) * torch.arange(1.0, 3001)[:, None])
+    assert index(torch.ones(16), 3)[1].tolist() == [2999, 2998, 2997]
+
+
+def test_every_copy_counts_for_a_range_or_a_query_s_own_filter():
+    index, query = torchpq.nn.FlatIndex(4, fields={"shop": torch.int64}), torch.ones(2, 4)
+    index.add(torch.ones(3000, 4), fields={"shop": torch.arange(3000) // 100})
+    assert index.range_search(query, 1.0)[0].tolist() == [0, 3000, 6000]
+    assert index(query, 2, exclude=torch.tensor([[0, 1], [1, 2]]))[1].tolist() == [[2, 3], [0, 3]]
+    found = index(query, 2, where={"shop >=": torch.tensor([1, 2])})[1]
+    assert found.tolist() == [[100, 101], [200, 201]]
+
+
 @pytest.mark.parametrize("count", [2, 120])
 @pytest.mark.parametrize("mask", [None, "half", "few"])
 @pytest.mark.parametrize("period", [1, 16])

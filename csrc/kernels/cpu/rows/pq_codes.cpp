@@ -60,6 +60,8 @@ class CodeScorer final : public Scorer {
     }
   }
 
+  void read(uint32_t row, float* to) const override { decode_(codes_ + row * bytes_, to); }
+
  private:
   static constexpr int64_t kMaxRowsAtOnce = 16;
 

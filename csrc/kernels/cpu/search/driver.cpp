@@ -69,6 +69,8 @@ class Searcher {
   void run(const Lists& lists, int64_t step, Range batch, Leaders& leaders) {
     const Plan plan(context_, lists, shared_, step, batch.size(), leaders.k(), methods_);
     for (const Task& task : plan.tasks()) methods_[task.method]->make_ready(context_);
+    // A tie goes to the lower row, so only a row's first k copies can win, unless tests part them.
+    const int64_t useful_copies = leaders.only_count() || leaders.is_picky() ? 0 : leaders.k();
     run_workers(context_, plan.threads(), std::ssize(plan.tasks()), [&](Queue& queue) {
       Scanners fresh(methods_.size());
       Scanners& scanners = plan.threads() == 1 ? own_scanners_ : fresh;
@@ -88,7 +90,8 @@ class Searcher {
                       index,
                       plan.probe_scores(task),
                       next.rows.begin,
-                      {}},
+                      {},
+                      useful_copies},
                      leaders);
       }
     });

@@ -3,6 +3,7 @@
 // methods.
 #pragma once
 
+#include <cstring>
 #include <memory>
 #include <span>
 
@@ -28,6 +29,13 @@ struct RowMemory {
     if (scales != nullptr) __builtin_prefetch(scales + row);
   }
 
+  // In one list, such rows have one score.
+  bool are_copies(int64_t a, int64_t b) const {
+    const char* bytes = static_cast<const char*>(data);
+    return std::memcmp(bytes + a * row_bytes, bytes + b * row_bytes, row_bytes) == 0 &&
+           (scales == nullptr || scales[a] == scales[b]);
+  }
+
   const void* data;
   int64_t row_bytes;
   int64_t dim;  // of a float query
@@ -47,6 +55,7 @@ struct Scan {
   const float* probe_scores;  // of each of `queries` with the list's centroid or NaN, or null
   int64_t next_row;           // where the next scan starts, for prefetching
   std::span<const uint32_t> listed;  // if any: rows that pass, in place of `rows`
+  int64_t useful_copies;             // of any one row, or 0 if all count
 };
 
 // One thread's working memory for a method.

@@ -65,6 +65,9 @@ class Scorer {
 
   // A row's bits must depend on nothing but the row and the query.
   virtual void score(Target target, Rows rows, float* scores) = 0;
+
+  // Writes the row's values, and may write zeros to the end of their last vector.
+  virtual void read(uint32_t row, float* to) const = 0;
 };
 
 // The rows being searched, without the centroids of their lists.

@@ -21,6 +21,14 @@ class PlainScorer final : public Scorer {
     });
   }
 
+  void read(uint32_t row, float* to) const override {
+    with_rows(stored_, [&](const auto& row_at) {
+      for_each_vector(dim_, [&, from = row_at(row)](int64_t i, auto lanes) {
+        store(to + i, load_floats(from + i, lanes));
+      });
+    });
+  }
+
  private:
   const Stored& stored_;
   int64_t dim_;

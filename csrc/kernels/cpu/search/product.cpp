@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/cpu/search/cosine.h"
+#include "kernels/cpu/search/far_groups.h"
 
 namespace torchpq::TORCHPQ_SET {
 namespace {
@@ -152,20 +153,22 @@ class RoundedQuery {
 template <Width width>
 class Multiplier {
  public:
-  Multiplier(const VectorSearch& search, const RoundableVectors& vectors, Scorer& scorer)
+  Multiplier(const VectorSearch& search, std::unique_ptr<Rounder> rounder, Scorer& scorer)
       : search_(search),
-        rounder_(vectors.rounder(width)),
+        rounder_(std::move(rounder)),
         tile_(search.dim * bytes_of(width), tile_capacity(search.dim)) {
     for (int64_t i = 0; i < kGroupQueries; ++i) group_.emplace_back(search, scorer);
     facts_.levels = levels_for(width, search.dim);
     facts_.slop = facts_.levels * std::sqrt(static_cast<double>(search.dim)) * 0x1p-22;
   }
 
+  // Of the last tile's grid.
+  float extent() const { return facts_.grid.box->extent; }
+
   // Returns how many rows were scored in vain.
   int64_t run(const Scan& scan, Rows rows, std::span<const uint32_t> queries,
               const TileLengths& lengths, ChosenRows& chosen, Leaders& leaders) {
-    const TileName name{rows.front(), rows.back(), scan.step};
-    if (std::exchange(tile_name_, name) != name) fill(rows);
+    if (!std::ranges::equal(rows, filled_)) fill(rows);
     std::array<QueryWords, kGroupQueries> words;
     size_t count = 0;  // of the queries that take all rows
     int64_t wasted = 0;
@@ -187,8 +190,6 @@ class Multiplier {
   }
 
  private:
-  using TileName = std::array<int64_t, 3>;  // first row, last row and step
-
   int64_t settle(size_t place, Rows rows, const TileLengths& lengths, Leaders& leaders) {
     const RoundedQuery& query = group_[place];
     Estimates& estimates = estimates_[place];
@@ -201,6 +202,7 @@ class Multiplier {
   }
 
   void fill(Rows rows) {
+    filled_.assign(rows.begin(), rows.end());
     facts_.grid = rounder_->fill(rows, tile_);
     I32 longest{};
     tile_.finish(std::ssize(rows), [&](int64_t vector) {
@@ -224,7 +226,7 @@ class Multiplier {
   TileFacts facts_{};
   std::vector<RoundedQuery> group_;
   WordTile tile_;
-  TileName tile_name_{};
+  std::vector<uint32_t> filled_;  // the rows in `tile_`
   TileLengths chosen_lengths_;
   std::array<Estimates, kGroupQueries> estimates_;
 };
@@ -254,8 +256,9 @@ class StrayScanner {
   std::array<uint32_t, kTileRows> others_;
 };
 
-// Starts with the narrowest integers, and widens them for good if they rule out too little, as with
-// a few huge channels or many near ties.
+// Starts with the narrowest integers, on whole tiles. If they rule out too little, it parts tiles
+// for as long as they hold far groups. Otherwise it widens the integers for good, as for a few huge
+// channels or many near ties.
 class ProductScanner final : public Scanner {
  public:
   ProductScanner(const VectorSearch& search, const RoundableVectors& vectors)
@@ -263,7 +266,8 @@ class ProductScanner final : public Scanner {
         vectors_(vectors),
         scorer_(vectors.scorer()),
         opposite_(search.dim),
-        narrow_(search, vectors, *scorer_) {
+        groups_(*scorer_, search.dim),
+        whole_(search, vectors.rounder(kNarrowest), *scorer_) {
     if (vectors.has_strays()) strays_ = std::make_unique<StrayScanner>(search, vectors);
   }
 
@@ -271,28 +275,57 @@ class ProductScanner final : public Scanner {
     for_each_tile(scan, tile_capacity(search_.dim), [&](Rows rows) {
       if (strays_) rows = strays_->run(scan, rows, leaders);
       if (rows.empty()) return;
-      if (search_.metric == Metric::kCosine) measure(scan.list, rows);
-      scorer_->start_tile(std::ssize(scan.queries));
-      chosen_.set_tile(scan, rows, leaders, kQueriesToChoose);
-      for_each_group(scan, [&](auto group, auto next_group) {
-        for (const uint32_t next : next_group) {
-          leaders.prefetch_bar(next);
-          prefetch(search_.query(scan.first_query + next), std::min<int64_t>(4 * search_.dim, 512));
-        }
-        if (wide_) {
-          wide_->run(scan, rows, group, lengths_, chosen_, leaders);
+      if (parted_ && repays_parting(scan)) {
+        if (const std::span<const Rows> parts = groups_.part(rows, whole_extent_); !parts.empty()) {
+          tally("parts", std::ssize(parts));
+          for (const Rows part : parts) multiply(*parted_, scan, part, leaders);
           return;
         }
-        const int64_t wasted = narrow_.run(scan, rows, group, lengths_, chosen_, leaders);
-        if (kHasDotInt8 && should_widen(std::ssize(group) * std::ssize(rows), wasted)) {
-          tally("widened");
-          wide_.emplace(search_, vectors_, *scorer_);
-        }
-      });
+        parted_.reset();
+      }
+      multiply(whole_, scan, rows, leaders);
     });
   }
 
  private:
+  struct Multipliers {
+    Multipliers(const VectorSearch& search, std::unique_ptr<Rounder> rounder, Scorer& scorer)
+        : narrow(search, std::move(rounder), scorer) {}
+
+    Multiplier<kNarrowest> narrow;
+    std::optional<Multiplier<Width::kInt16>> wide;
+  };
+
+  // Parting reads each row several times over.
+  static bool repays_parting(const Scan& scan) { return scan.queries.size() >= 32; }
+
+  void multiply(Multipliers& by, const Scan& scan, Rows rows, Leaders& leaders) {
+    if (search_.metric == Metric::kCosine) measure(scan.list, rows);
+    scorer_->start_tile(std::ssize(scan.queries));
+    chosen_.set_tile(scan, rows, leaders, kQueriesToChoose);
+    const bool is_whole = &by == &whole_;
+    for_each_group(scan, [&](auto group, auto next_group) {
+      for (const uint32_t next : next_group) {
+        leaders.prefetch_bar(next);
+        prefetch(search_.query(scan.first_query + next), std::min<int64_t>(4 * search_.dim, 512));
+      }
+      const int64_t wasted = by.wide ? by.wide->run(scan, rows, group, lengths_, chosen_, leaders)
+                                     : by.narrow.run(scan, rows, group, lengths_, chosen_, leaders);
+      const bool may_part = is_whole && repays_parting(scan);
+      if (may_part && parted_) return;  // from the next tile on
+      if (!has_lost_patience(std::ssize(group) * std::ssize(rows), wasted)) return;
+      if (may_part) whole_extent_ = by.wide ? by.wide->extent() : by.narrow.extent();
+      if (may_part && !groups_.part(rows, whole_extent_).empty()) {
+        parted_ = std::make_unique<Multipliers>(search_, groups_.rounder(kNarrowest), *scorer_);
+      } else if (kHasDotInt8 && !by.wide) {
+        tally("widened");
+        constexpr Width kWide = Width::kInt16;
+        by.wide.emplace(search_, is_whole ? vectors_.rounder(kWide) : groups_.rounder(kWide),
+                        *scorer_);
+      }
+    });
+  }
+
   void measure(int64_t list, Rows rows) {
     std::array<float, kTileRows> squares;
     search_.negate_centroid(list, opposite_.data());
@@ -305,13 +338,15 @@ class ProductScanner final : public Scanner {
   }
 
   // Weighs the rows scored in vain against what wider products would have cost.
-  bool should_widen(int64_t pairs, int64_t wasted) {
+  bool has_lost_patience(int64_t pairs, int64_t wasted) {
     constexpr double kPatience = 2e6;
     const double per_score = cycles_per_score(search_.dim) + vectors_.cycles_per_row() / 4;
     loss_ += static_cast<double>(wasted) * per_score -
              static_cast<double>(pairs) * cycles_per_product(search_.dim, Width::kInt8);
     loss_ = std::max(loss_, -4 * kPatience);
-    return loss_ > kPatience;
+    if (loss_ <= kPatience) return false;
+    loss_ = 0;
+    return true;
   }
 
   const VectorSearch& search_;
@@ -321,9 +356,11 @@ class ProductScanner final : public Scanner {
   TileLengths lengths_;  // for the cosine
   ChosenRows chosen_;
   std::unique_ptr<StrayScanner> strays_;
+  FarGroups groups_;
   double loss_ = 0;
-  Multiplier<kNarrowest> narrow_;
-  std::optional<Multiplier<Width::kInt16>> wide_;
+  Multipliers whole_;
+  float whole_extent_ = 0;  // of the grid that proved too coarse
+  std::unique_ptr<Multipliers> parted_;
 };
 
 }  // namespace

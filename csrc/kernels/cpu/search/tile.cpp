@@ -16,6 +16,14 @@ Rows Tiles::next() {
     taken_ += count;
     return rest.first(count);
   }
+  for (auto passing = next_passing(); !passing.empty(); passing = next_passing()) {
+    if (are_scattered(passing)) fetch(passing);
+    if (const Rows rows = without_spare_copies(passing); !rows.empty()) return rows;
+  }
+  return {};
+}
+
+std::span<uint32_t> Tiles::next_passing() {
   const SharedRows& shared = *scan_.shared;
   const int64_t end = scan_.rows.end;
   // A word may have brought more rows than the last tile took.
@@ -37,9 +45,25 @@ Rows Tiles::next() {
     }
   }
   taken_ = std::min(held_, limit_);
-  const Rows rows(rows_.data(), taken_);
-  if (!rows.empty() && are_scattered(rows)) fetch(rows);
-  return rows;
+  return std::span(rows_).first(taken_);
+}
+
+// Only a tile that starts with copies is looked through, so other data pays for one comparison.
+Rows Tiles::without_spare_copies(std::span<uint32_t> rows) {
+  const RowMemory& memory = *scan_.memory;
+  const int64_t useful = scan_.useful_copies;
+  if (useful == 0) return rows;
+  if (copies_ == 0 || !memory.are_copies(original_, rows[0])) {
+    if (rows.size() < 2 || !memory.are_copies(rows[0], rows[1])) return rows;
+    original_ = rows[0];
+    copies_ = 0;
+  }
+  size_t kept = 0;
+  for (const uint32_t row : rows) {
+    if (!memory.are_copies(original_, row) || ++copies_ <= useful) rows[kept++] = row;
+  }
+  tally("spare_copies", static_cast<int64_t>(rows.size() - kept));
+  return rows.first(kept);
 }
 
 // All scales, and as many rows as the L1 cache holds with ease.

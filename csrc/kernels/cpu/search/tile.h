@@ -25,7 +25,8 @@ inline int64_t tile_rows_for(int64_t row_bytes) {
 // fetch the wrong ones.
 inline bool are_scattered(Rows rows) { return rows.back() - rows.front() >= 2 * rows.size(); }
 
-// Hands out the rows of a scan that pass for all its queries, at most `limit` at a time.
+// Hands out the rows of a scan that pass for all its queries, at most `limit` at a time. No bound
+// can rule out copies of the row that sets a bar, so where they abound the spare ones are left out.
 class Tiles {
  public:
   Tiles(const Scan& scan, int64_t limit);
@@ -34,6 +35,8 @@ class Tiles {
   Rows next();
 
  private:
+  std::span<uint32_t> next_passing();
+  Rows without_spare_copies(std::span<uint32_t> rows);
   void fetch(Rows rows) const;
 
   const Scan& scan_;
@@ -41,6 +44,8 @@ class Tiles {
   int64_t next_;  // the first row not yet looked at
   int64_t held_ = 0;
   int64_t taken_ = 0;
+  uint32_t original_ = 0;
+  int64_t copies_ = 0;  // of `original_` so far, itself included
   std::array<uint32_t, kTileRows + kWordRows + kLanes> rows_;
 };
 
