@@ -161,6 +161,18 @@ def test_cosine_bounds(m, bits, dsub, kind, count, method, one_thread):
         assert_cosines_exact(method, *data, kind == "normal" and not lists, **options)
 
 
+@all_metrics
+@pytest.mark.parametrize("lists", [0, 1])
+def test_far_groups_of_any_metric(lists, metric, one_thread):
+    codebook, group = torch.randn(4, 256, 5), torch.randint(2, (ROWS, 1))
+    codebook[:, 1::2] += 20_000
+    codes = (2 * torch.randint(128, (ROWS, 4)) + group).byte()
+    queries = torchpq.pq_decode(codes[:500], codebook) + torch.randn(500, 20)
+    options = {"centroids": torch.randn(1, 20) if lists else None, "metric": metric}
+    search = searching(ops._search_pq_codes, queries, codebook, codes, **options)
+    assert assert_nothing_missed("product", search, 10, ROWS)["parts"] > 0
+
+
 @each_method
 @pytest.mark.parametrize("size", SIZES)
 def test_cosines_of_any_size(size, count, method):
