@@ -47,6 +47,7 @@ inline void check(cudaError_t status) {
 struct Device {
   int processors;
   int block_shared_bytes;  // the most that one block may ask for, less room for static arrays
+  int generation;          // the major number of the compute capability
 
   static Device current() {
     int index = 0;
@@ -55,6 +56,7 @@ struct Device {
     check(cudaDeviceGetAttribute(&device.processors, cudaDevAttrMultiProcessorCount, index));
     check(cudaDeviceGetAttribute(&device.block_shared_bytes,
                                  cudaDevAttrMaxSharedMemoryPerBlockOptin, index));
+    check(cudaDeviceGetAttribute(&device.generation, cudaDevAttrComputeCapabilityMajor, index));
     device.block_shared_bytes -= kStaticSharedBytes;
     return device;
   }

@@ -216,6 +216,8 @@ struct BitKind {
     const int64_t steps = ceil_div<int64_t>(8 * rows.bytes, BinaryRows::kStepBits);
     const double row = 0.3 + codes.chunks() * 0.5;
     costs = {.exact_row = row, .rescore_row = row + 2, .decode_row = row + 2, .steps = steps};
+    // From Blackwell on, a product of bits compiles to eight products of bytes.
+    if (job.device.generation >= 10) costs.step_price = 8;
     const double streaming = exact_scan_cycles(job.problem, costs);
     const double storing = StoredDistances::cycles(job.device, job.problem, codes.chunks());
     const bool is_bounded = steps * BinaryRows::kStepBits < HammingBound::kHopelessStart;

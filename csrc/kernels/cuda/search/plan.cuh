@@ -36,6 +36,7 @@ struct RowCosts {
   int64_t table_bytes = 0;      // that decoding gathers from
   int64_t adc_bytes = 0;   // of the table that the exact scan builds on entering a list, if any
   double measure_row = 0;  // a row's length, where the bounded scan needs them all first
+  int step_price = 1;      // in native products
 };
 
 // One pass of the bounded scan. Its work comes in items of some of a list's rows by some of its

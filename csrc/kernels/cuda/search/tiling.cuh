@@ -53,8 +53,8 @@ struct Workload {
     constexpr double kItemCycles = 2500, kTileCycles = 300, kBytesPerCycle = 24;
     const double rows = std::ldexp(list_rows, -shift), count = std::ceil(rows / tiles.rows);
     const double pairs = std::ceil(list_pairs / kOperandVectors) * kOperandVectors;
-    const double multiplying =
-        pairs * (rows * (costs.steps + 1) / 56 + count * kTileCycles / kOperandVectors);
+    const double multiplying = pairs * (rows * (costs.step_price * costs.steps + 1) / 56 +
+                                        count * kTileCycles / kOperandVectors);
     const double reading = list_pairs * count * costs.steps * kStepBytes / kBytesPerCycle;
     return lists * (kItemCycles + rows * costs.decode_row + std::max(multiplying, reading));
   }
@@ -63,8 +63,8 @@ struct Workload {
     constexpr double kItemCycles = 4000;
     const double parts = std::ceil(list_pairs / tiles.capacity);
     const double decoding = list_rows * costs.decode_row * (tiles.table_offset > 0 ? 0.8 : 1);
-    const double multiplying =
-        (list_pairs + kQueryGranule / 2) * list_rows * (2 * costs.steps + 1) / 128;
+    const double multiplying = (list_pairs + kQueryGranule / 2) * list_rows *
+                               (2 * costs.step_price * costs.steps + 1) / 128;
     return lists * (parts * (kItemCycles + decoding) + multiplying);
   }
 
