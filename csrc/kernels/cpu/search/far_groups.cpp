@@ -37,11 +37,12 @@ float FarGroups::cut(std::span<uint32_t> rows, size_t fewest, int depth) {
   }
   for (size_t below = fewest; below + fewest <= values.size(); ++below) {
     if (!(values[below] - values[below - 1] > range / 4)) continue;
-    std::ranges::stable_partition(
-        rows, [&](uint32_t row) { return row_at_(row)[widest] < values[below]; });
+    std::ranges::partition(rows,
+                           [&](uint32_t row) { return row_at_(row)[widest] < values[below]; });
     const float first = cut(rows.first(below), fewest, depth - 1);
     return std::max(first, cut(rows.subspan(below), fewest, depth - 1));
   }
+  std::ranges::sort(rows);
   parts_.emplace_back(rows);
   return range / 2;
 }
