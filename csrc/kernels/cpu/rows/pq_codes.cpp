@@ -43,6 +43,7 @@ class CodeScorer final : public Scorer {
 
   // A few rows are decoded before any is scored, as a wide load would wait for narrow stores.
   void score(Target target, Rows rows, float* scores) override {
+    const RowMemory memory{codes_, bytes_, dim_};
     std::array<const float*, kMaxRowsAtOnce> vectors;
     for (int64_t first = 0; first < std::ssize(rows); first += rows_at_once_) {
       const int64_t count = std::min(rows_at_once_, std::ssize(rows) - first);
@@ -51,7 +52,7 @@ class CodeScorer final : public Scorer {
         vectors[i] = find(row);
         if (vectors[i] != nullptr) continue;
         // No bound can rule out copies of the row that sets the bar, and they come together.
-        const bool copy = i > 0 && same_codes(row, rows[first + i - 1]);
+        const bool copy = i > 0 && memory.are_copies(row, rows[first + i - 1]);
         vectors[i] = copy ? vectors[i - 1] : decode(row, i);
       }
       with_any_metric(target.metric, [&](auto known) {
@@ -72,11 +73,6 @@ class CodeScorer final : public Scorer {
     return slot < kept_ && row_in_[slot] == row ? kept_vector(slot) : nullptr;
   }
 
-  bool same_codes(uint32_t a, uint32_t b) const {
-    return codes_[a * bytes_] == codes_[b * bytes_] &&
-           std::memcmp(codes_ + a * bytes_, codes_ + b * bytes_, bytes_) == 0;
-  }
-
   const float* decode(uint32_t row, int64_t spare_slot) {
     float* to = &decoded_[spare_slot * stride_];
     if (kept_ < room_) {
@@ -84,7 +80,7 @@ class CodeScorer final : public Scorer {
       row_in_[kept_] = row;
       to = kept_vector(kept_++);
     }
-    decode_(codes_ + row * bytes_, to);
+    read(row, to);
     return to;
   }
 

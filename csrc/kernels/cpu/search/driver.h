@@ -31,8 +31,9 @@ struct RowMemory {
 
   // In one list, such rows have one score.
   bool are_copies(int64_t a, int64_t b) const {
-    const char* bytes = static_cast<const char*>(data);
-    return std::memcmp(bytes + a * row_bytes, bytes + b * row_bytes, row_bytes) == 0 &&
+    const char* first = static_cast<const char*>(data) + a * row_bytes;
+    const char* second = static_cast<const char*>(data) + b * row_bytes;
+    return *first == *second && std::memcmp(first, second, row_bytes) == 0 &&
            (scales == nullptr || scales[a] == scales[b]);
   }
 
