@@ -49,6 +49,16 @@ def _codebook_gradients(queries, upstream, rows, codebook, centroids, lists, met
     return _score_gradients(queries, upstream, rows, codebook, centroids, lists, metric, None, 8)[1]
 
 
+def _hash_inputs(x, projection, offset):
+    return reference.lsh_encode(x.double() @ projection.double().T + offset)
+
+
+def _shortlist_logits(x, hashed, codes, weight, bias, k):
+    rows = reference.hamming_topk(hashed, codes, min(k, len(codes)))[1]
+    logits = x.new_full((*x.shape[:-1], len(codes)), -math.inf)
+    return logits.scatter(-1, rows, _row_products(x, rows, weight, bias).to(x.dtype))
+
+
 def _quantize_stages(x, codebooks, mask, is_cosine, kept):
     stages, groups, size, dsub = codebooks.shape
     is_open = torch.ones_like(x[:, 0], dtype=torch.bool) if mask is None else mask
@@ -72,6 +82,23 @@ def _quantize_stages(x, codebooks, mask, is_cosine, kept):
         (seen - chosen).sum(0).flatten(1),
         is_usable,
     )
+
+
+def _summarize_stages(errors, is_usable, dim, weight):
+    share = weight / (is_usable.sum().clamp_min(1).double() * len(errors) * dim)
+    return is_usable.cumsum(0), errors.double().sum() * share, 2 * share
+
+
+def _follow_rows(values, counts, idle, calls, inputs, clusters, errors, ends, patience, **rule):
+    stages, _, size = counts.shape
+    sums = reference._centroid_means(inputs.flatten(0, 1), clusters.flatten(0, 1), stages * size)
+    means, hits = (x.unflatten(1, (stages, size)).transpose(0, 1) for x in sums)
+    aged, is_dead, *drawn, has_rows = _find_revivals(
+        hits, idle, errors, ends, calls, None, patience
+    )
+    targets = _aim_codewords(means, is_dead, *drawn, inputs)
+    moved = _move_codewords(values, targets, counts, hits, aged, is_dead, has_rows, **rule)
+    return *moved, calls + has_rows[0]
 
 
 def _of_rows(table, rows):

@@ -41,6 +41,22 @@ struct FinishStage {
 void finish_stage(CpuContext& context, const FinishStage& args);
 void finish_stage(CudaContext& context, const FinishStage& args);
 
+// The count is that of the values that the stages quantized in usable rows, or in one if none is.
+struct SummarizeStages {
+  const float* errors;  // (slices)
+  int64_t slices;
+  const bool* is_usable;  // (rows)
+  int64_t rows;           // may be 0
+  int64_t row_values;     // stages * dim
+  float weight;
+  int64_t* ends;  // (rows), as in Places
+  float* loss;    // weight * the sum of the errors / count
+  float* rate;    // 2 * weight / count, which turns a slope into the loss's gradient
+};
+
+void summarize_stages(CpuContext& context, const SummarizeStages& args);
+void summarize_stages(CudaContext& context, const SummarizeStages& args);
+
 // Arrays of all codewords are (stages, groups, size).
 struct Codewords {
   int64_t stages;
@@ -85,6 +101,7 @@ struct FindRevivals {
   int64_t* candidates;      // (..., kCandidates): a row, or -1 if it is not this rank's
   float* candidate_errors;  // (..., kCandidates): or else 0
   float* has_rows;          // (stages): 1 if any rank has, or else 0
+  int64_t* next_calls;      // (1), or null: a call without rows does not count
 };
 
 void find_revivals(CpuContext& context, const FindRevivals& args);

@@ -32,6 +32,13 @@ TORCHPQ_STEP void note_choice(const FinishStage& args, int64_t row, int64_t grou
   args.errors[slice] = error;
 }
 
+TORCHPQ_STEP void note_loss(const SummarizeStages& args, double errors, int64_t usable) {
+  const double share =
+      args.weight / static_cast<double>((usable + (usable == 0)) * args.row_values);
+  *args.loss = static_cast<float>(share * errors);
+  *args.rate = static_cast<float>(2 * share);
+}
+
 // Returns whether it has been idle for long enough. A call with fewer rows than there are codewords
 // counts for its share, so that small batches do not take a large codebook for dead.
 TORCHPQ_STEP bool age(const FindRevivals& args, int64_t codeword) {
@@ -42,6 +49,7 @@ TORCHPQ_STEP bool age(const FindRevivals& args, int64_t codeword) {
   const float idle = args.hits[codeword] > 0 ? 0 : args.idle[codeword] + share;
   args.next_idle[codeword] = idle;
   if (codeword == stage * args.codewords.groups * size) args.has_rows[stage] = total > 0 ? 1 : 0;
+  if (codeword == 0 && args.next_calls != nullptr) *args.next_calls = *args.calls + (total > 0);
   return idle >= args.patience;
 }
 

@@ -1,22 +1,13 @@
 #include "kernels/attention.h"
 
-#include <torch/csrc/stable/ops.h>
-
 #include <cmath>
 
-#include "ops/backends.h"
 #include "ops/code_arguments.h"
+#include "ops/operands.h"
 #include "ops/shapes.h"
 
 namespace torchpq::ops {
 namespace {
-
-// The CPU computes in float32 alone, while on CUDA a conversion would be a launch of its own.
-template <class Backend>
-Floats operand(Call& call, const char* name, const Tensor& tensor) {
-  if constexpr (std::is_same_v<Backend, Cuda>) return call.floats(name, tensor);
-  return {call.float32(name, tensor), Dtype::kFloat32};
-}
 
 // `leading` is [B, H, N].
 template <class Backend>
@@ -64,9 +55,7 @@ std::tuple<Tensor, Tensor> pq_attention(const Tensor& queries, const Tensor& key
   call.check(std::isfinite(factor), "scale must be finite, got ", factor);
 
   const Floats rows = operand<Backend>(call, "queries", queries);
-  const bool is_widened = rows.dtype == Dtype::kFloat32;
-  const Shape shape = with_last(queries, {values.dim()});
-  const Tensor output = call.empty(shape, is_widened ? ScalarType::Float : queries.scalar_type());
+  const Tensor output = output_like<Backend>(call, queries, with_last(queries, {values.dim()}));
   const Tensor lse = call.empty(with_last(queries, {}), ScalarType::Float);
   const PqAttention args{rows,
                          batch,
@@ -81,10 +70,7 @@ std::tuple<Tensor, Tensor> pq_attention(const Tensor& queries, const Tensor& key
                          output.mutable_data_ptr(),
                          output_data<float>(lse)};
   if (lse.numel() > 0) run<Backend>(call, torchpq::pq_attention, args);
-  if (output.scalar_type() == queries.scalar_type()) return {output, lse};
-  Tensor narrow = call.empty(shape, queries.scalar_type());
-  torch::stable::copy_(narrow, output);
-  return {narrow, lse};
+  return {in_dtype_of(call, queries, output), lse};
 }
 
 TORCHPQ_REGISTER(pq_attention,

@@ -73,6 +73,10 @@ class Call {
 
   Tensor empty(const Shape& shape, ScalarType dtype);
   void* scratch(int64_t bytes);
+  template <class T>
+  T* scratch(int64_t count) {
+    return static_cast<T*>(scratch(count * static_cast<int64_t>(sizeof(T))));
+  }
   [[noreturn]] void out_of_memory(const Shape& shape, ScalarType dtype) const;
   int32_t device_index() const { return device_.index(); }
 

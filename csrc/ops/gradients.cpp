@@ -2,6 +2,7 @@
 
 #include "ops/backends.h"
 #include "ops/code_arguments.h"
+#include "ops/operands.h"
 #include "ops/shapes.h"
 
 namespace torchpq::ops {
@@ -34,24 +35,11 @@ int64_t count_each(const Call& call, const char* name, const Tensor& tensor, con
 template <class Backend>
 Tensor _row_products(const Tensor& x, const Tensor& rows, const Tensor& weight, const Maybe& bias) {
   Call call("_row_products", "x", x);
-  call.check_dims("weight", weight, 2, "[N, D]");
-  call.check_width("x", x, weight.size(1), "that of weight");
-  const auto operand = [&](const char* name, const Tensor& tensor) {
-    if (x.scalar_type() == weight.scalar_type()) return call.floats(name, tensor);
-    return Floats{call.float32(name, tensor), Dtype::kFloat32};
-  };
-  const int64_t k = count_each(call, "rows", rows, x);
+  RowProducts args = linear_layer(call, x, weight, bias);
+  args.k = count_each(call, "rows", rows, x);
+  args.picks = call.int64("rows", rows);
   Tensor products = call.empty(shape_of(rows), ScalarType::Float);
-  const RowProducts args{
-      operand("x", x),
-      row_count(x),
-      x.size(-1),
-      call.int64("rows", rows),
-      k,
-      operand("weight", weight),
-      bias ? call.floats("bias", shaped(call, "bias", *bias, "[N]", {weight.size(0)})) : Floats{},
-      weight.size(0),
-      output_data<float>(products)};
+  args.products = output_data<float>(products);
   if (products.numel() > 0) run<Backend>(call, row_products, args);
   return products;
 }

@@ -1,5 +1,7 @@
 #include "kernels/quantizer.h"
 
+#include <torch/csrc/stable/ops.h>
+
 #include "kernels/codec.h"
 #include "kernels/rowwise.h"
 #include "ops/backends.h"
@@ -43,10 +45,10 @@ auto _quantize_stages(const Tensor& x, const Tensor& codebooks, const Maybe& mas
   const auto& [quantized, indices, clusters, errors, inputs, slope, is_usable] = results;
   float* all_seen = output_data<float>(inputs);
   const auto seen_by = [&](int64_t stage) { return all_seen + stage % kept * rows * dim; };
-  auto* apart = is_cosine ? static_cast<float*>(call.scratch(4 * rows * dim)) : nullptr;
+  auto* apart = is_cosine ? call.scratch<float>(rows * dim) : nullptr;
   const auto left_for = [&](int64_t stage) { return is_cosine ? apart : seen_by(stage); };
-  auto* squares = static_cast<float*>(call.scratch(4 * rows));
-  auto* labels = static_cast<int32_t*>(call.scratch(4 * rows * book.m));
+  auto* squares = call.scratch<float>(rows);
+  auto* labels = call.scratch<int32_t>(rows * book.m);
 
   const StartStages start{values,     rows, dim, allowed, squares, output_data<bool>(is_usable),
                           left_for(0)};
@@ -73,6 +75,35 @@ auto _quantize_stages(const Tensor& x, const Tensor& codebooks, const Maybe& mas
 TORCHPQ_REGISTER(_quantize_stages,
                  "(Tensor x, Tensor codebooks, Tensor? mask, bool is_cosine, int kept) -> (Tensor, "
                  "Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)")
+
+// Returns ends, loss and rate.
+template <class Backend>
+auto _summarize_stages(const Tensor& errors, const Tensor& is_usable, int64_t dim, double weight)
+    -> std::tuple<Tensor, Tensor, Tensor> {
+  Call call("_summarize_stages", "errors", errors);
+  call.check(errors.dim() == 3 && errors.size(0) >= 1,
+             "errors must have shape [S, N, G] with S >= 1, got ", Described{errors});
+  call.check(dim >= 1 && dim <= INT32_MAX, "dim must be 1 to ", INT32_MAX, ", got ", dim);
+  call.check(is_usable.scalar_type() == ScalarType::Bool, "is_usable must be bool, got ",
+             Described{is_usable});
+  const int64_t rows = errors.size(1);
+  const void* flags = call.dense("is_usable", shaped(call, "is_usable", is_usable, "[N]", {rows}),
+                                 ScalarType::Bool);
+  const auto results =
+      std::tuple{call.empty({rows}, ScalarType::Long), call.empty({}, ScalarType::Float),
+                 call.empty({}, ScalarType::Float)};
+  const auto& [ends, loss, rate] = results;
+  run<Backend>(call, summarize_stages,
+               SummarizeStages{call.float32("errors", errors), errors.numel(),
+                               static_cast<const bool*>(flags), rows, errors.size(0) * dim,
+                               static_cast<float>(weight), output_data<int64_t>(ends),
+                               output_data<float>(loss), output_data<float>(rate)});
+  return results;
+}
+
+TORCHPQ_REGISTER(
+    _summarize_stages,
+    "(Tensor errors, Tensor is_usable, int dim, float weight) -> (Tensor, Tensor, Tensor)")
 
 // Reads the arguments that have an entry for each codeword, as the first one has.
 class EachCodeword {
@@ -150,7 +181,8 @@ auto _find_revivals(const Tensor& hits, const Tensor& idle, const Tensor& errors
                             output_data<bool>(is_dead),
                             output_data<int64_t>(candidates),
                             output_data<float>(candidate_errors),
-                            output_data<float>(has_rows)});
+                            output_data<float>(has_rows),
+                            nullptr});
   return results;
 }
 
@@ -212,6 +244,83 @@ TORCHPQ_REGISTER(
     "(Tensor values, Tensor targets, Tensor counts, Tensor hits, Tensor idle, Tensor "
     "is_dead, Tensor has_rows, float weight, bool follows, bool is_cosine) -> (Tensor, "
     "Tensor, Tensor)")
+
+// The whole update of a process that learns alone: the means of each codeword's rows, and then the
+// three ops above. Returns the next values, counts, idle and calls.
+template <class Backend>
+auto _follow_rows(const Tensor& values, const Tensor& counts, const Tensor& idle,
+                  const Tensor& calls, const Tensor& inputs, const Tensor& clusters,
+                  const Tensor& errors, const Tensor& ends, double patience, double weight,
+                  bool follows, bool is_cosine) -> std::tuple<Tensor, Tensor, Tensor, Tensor> {
+  Call call("_follow_rows", "values", values);
+  const EachCodeword each(call, "values", values, 4);
+  const Codewords& codewords = each.codewords();
+  const auto& [stages, groups, size] = codewords;
+  call.check_dims("ends", ends, 1, "[N]");
+  const int64_t rows = ends.size(0);
+  const int64_t dsub = values.size(3);
+  const Shape slices{stages, rows, groups};
+  const float* seen = call.float32(
+      "inputs", shaped(call, "inputs", inputs, "[S, N, G * d]", {stages, rows, groups * dsub}));
+
+  const Tensor means = call.empty({groups, stages, size, dsub}, ScalarType::Float);
+  const Tensor totals = call.empty({groups, stages, size}, ScalarType::Float);
+  run<Backend>(
+      call, centroid_means,
+      CentroidMeans{{seen, Dtype::kFloat32},
+                    stages * rows,
+                    groups,
+                    dsub,
+                    stages * size,
+                    call.int32("clusters", shaped(call, "clusters", clusters, "[S, N, G]", slices)),
+                    nullptr,
+                    output_data<float>(means),
+                    output_data<float>(totals)});
+  const bool is_by_stage = groups == 1 || stages == 1;
+  const auto by_stage = [&](const Tensor& by_group) -> const float* {
+    if (is_by_stage) return output_data<float>(by_group);
+    return call.float32("values", torch::stable::transpose(by_group, 0, 1));
+  };
+  const float* hits = by_stage(totals);
+
+  const auto results = std::tuple{
+      call.empty(shape_of(values), ScalarType::Float), call.empty(each.shape(), ScalarType::Float),
+      call.empty(each.shape(), ScalarType::Float), call.empty({1}, ScalarType::Long)};
+  const auto& [next_values, next_counts, next_idle, next_calls] = results;
+  const int64_t count = codewords.count();
+  const FindRevivals revivals{
+      codewords,
+      {call.int64("ends", ends), rows, stages, nullptr},
+      hits,
+      each.floats("idle", idle),
+      call.float32("errors", shaped(call, "errors", errors, "[S, N, G]", slices)),
+      call.int64("calls", shaped(call, "calls", calls, "[1]", {1})),
+      static_cast<float>(patience),
+      call.scratch<float>(count),
+      call.scratch<bool>(count),
+      call.scratch<int64_t>(count * kCandidates),
+      call.scratch<float>(count * kCandidates),
+      call.scratch<float>(stages),
+      output_data<int64_t>(next_calls)};
+  run<Backend>(call, find_revivals, revivals);
+  auto* targets = call.scratch<float>(count * dsub);
+  run<Backend>(call, aim_codewords,
+               AimCodewords{codewords, dsub, by_stage(means), revivals.is_dead, revivals.candidates,
+                            revivals.candidate_errors, seen, stages, rows, targets});
+  run<Backend>(call, move_codewords,
+               MoveCodewords{codewords, dsub, call.float32("values", values), targets,
+                             each.floats("counts", counts), hits, revivals.next_idle,
+                             revivals.is_dead, revivals.has_rows, static_cast<float>(weight),
+                             follows, is_cosine, output_data<float>(next_values),
+                             output_data<float>(next_counts), output_data<float>(next_idle)});
+  return results;
+}
+
+TORCHPQ_REGISTER(
+    _follow_rows,
+    "(Tensor values, Tensor counts, Tensor idle, Tensor calls, Tensor inputs, Tensor "
+    "clusters, Tensor errors, Tensor ends, float patience, float weight, bool follows, "
+    "bool is_cosine) -> (Tensor, Tensor, Tensor, Tensor)")
 
 }  // namespace
 }  // namespace torchpq::ops

@@ -33,6 +33,19 @@ def test_shortlisted_logits_and_their_gradients_are_the_dense_ones(device, bias)
     assert (layer(h[0, 0]).shape, layer(h[:0]).shape) == ((300,), (0, 3, 300))
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_inference_is_two_ops_with_the_logits_of_the_shortlist(device, dtype):
+    like = {"device": device, "dtype": dtype}
+    layer = ShortlistLinear.from_linear(nn.Linear(16, 5000, **like), hash_bits=100, k=20)
+    h = torch.randn(2, 3, 16, **like)
+    with Watch() as watch:
+        dense = layer(h)
+    assert watch.ops == ["_hash_inputs", "_shortlist_logits"]
+    logits, ids = layer.shortlist(h)
+    assert_same(dense, torch.full_like(dense, -math.inf).scatter(-1, ids, logits))
+
+
 def test_k_beyond_the_rows_is_the_dense_layer(device):
     linear, h = nn.Linear(16, 300, device=device), torch.randn(500, 16, device=device)
     torch.testing.assert_close(ShortlistLinear.from_linear(linear, k=1000)(h), linear(h))

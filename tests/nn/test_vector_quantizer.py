@@ -193,7 +193,7 @@ def test_a_step_reads_no_value_draws_nothing_and_makes_no_distance_matrix(device
     seed = torch.get_rng_state()
     with Watch() as watch:
         layer(x, x[:, 0] > 0)[2].backward()
-    assert {"_quantize_stages", "_centroid_means", "_move_codewords"} <= watch.names
+    assert {"_quantize_stages", "_summarize_stages", "_follow_rows"} <= watch.names
     assert not watch.names & {"_local_scalar_dense", "nonzero", "index", "equal", "_unique2"}
     assert watch.largest == layer.stages * x.numel()
     assert_same(torch.get_rng_state(), seed)

@@ -12,7 +12,8 @@ SIZES = {"few": (4, 300), "many": (96, 4000)}
 M, BITS, DSUB, LISTS, K = 4, 8, 4, 5, 7
 DIM = M * DSUB
 TRAINING_OPS = [
-    "_take_rows", "_row_products", "_query_gradients", "_codebook_gradients", "_quantize_stages",
+    "_take_rows", "_row_products", "_query_gradients", "_hash_inputs", "_shortlist_logits",
+    "_codebook_gradients", "_quantize_stages", "_summarize_stages", "_follow_rows",
     "_find_revivals", "_aim_codewords", "_move_codewords",
 ]  # fmt: skip
 OPS = [
@@ -165,6 +166,15 @@ def _training_sample(op, batch, rows, draw):
     return {
         "_take_rows": {"ids": picks[:, 0].clone(), "table": random_bytes(rows, 12)},
         "_row_products": {"x": x, "rows": picks, "weight": draw(rows, DIM), "bias": draw(rows)},
+        "_hash_inputs": {"x": x, "projection": draw(21, DIM), "offset": draw(21)},
+        "_shortlist_logits": {
+            "x": x,
+            "hashed": random_bytes(batch, 5),
+            "codes": random_bytes(rows, 5),
+            "weight": draw(rows, DIM),
+            "bias": draw(rows),
+            "k": K,
+        },
         "_query_gradients": winners | {"scales": None, "bits": 8},
         "_codebook_gradients": winners,
         "_quantize_stages": {
@@ -173,6 +183,26 @@ def _training_sample(op, batch, rows, draw):
             "mask": is_usable,
             "is_cosine": False,
             "kept": 2,
+        },
+        "_summarize_stages": {
+            "errors": draw(2, batch, M),
+            "is_usable": is_usable,
+            "dim": DIM,
+            "weight": 0.25,
+        },
+        "_follow_rows": {
+            "values": draw(*each, DSUB),
+            "counts": draw(*each).abs(),
+            "idle": idle,
+            "calls": torch.randint(99, (1,)),
+            "inputs": draw(2, batch, DIM),
+            "clusters": torch.randint(-1, 2 * each[2], (2, batch, M), dtype=torch.int32),
+            "errors": draw(2, batch, M),
+            "ends": is_usable.cumsum(0),
+            "patience": 2.0,
+            "weight": 0.25,
+            "follows": True,
+            "is_cosine": False,
         },
         "_find_revivals": {
             "hits": hits,

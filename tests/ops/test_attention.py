@@ -72,6 +72,15 @@ def check_attention(case, device):
     return counts
 
 
+def check_tiles_with_float32_codebooks(dtype, device):
+    arguments = attention_arguments(Attention(70, 5, 4, dtype=dtype), device)
+    arguments[3:5] = [book.float() for book in arguments[3:5]]
+    with counting() as counts:
+        found = torchpq.pq_attention(*arguments)
+    assert_attention(found, arguments)
+    return counts
+
+
 @cases(
     [
         *(Attention(77, 8, 4, group=group) for group in (1, 2, 3, 4, 7, 9)),
@@ -91,6 +100,25 @@ def test_any_shape(case, backend):
     check_attention(case, backend)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@cases(
+    [
+        *(Attention(203, 24, 4, group=group) for group in (1, 16, 17, 40, 70, 130)),
+        *(Attention(tokens, 5, 4) for tokens in (0, 1, 15, 17, 64, 65, 3000)),
+        *(Attention(70, 9, dsub, bits=bits) for dsub, bits in ((1, 2), (2, 4), (3, 6), (8, 11))),
+        Attention(203, 64, 4),
+        Attention(203, 32, 4, q=40),
+        Attention(203, 72, 8, values=(64, 8, 8), heads=1, group=128),
+        Attention(70, 7, 2, values=(3, 91, 8), heads=3),
+        Attention(2100, 20, 4, spread=300),
+        Attention(70, 4, 4, scale=-0.3),
+    ]
+)
+def test_other_shapes_in_half_precision_take_tiles(case, dtype):
+    assert check_attention(replace(case, dtype=dtype), "cuda")["in_tiles"]
+
+
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("group", [1, 4, 5, 8, 11])
 @pytest.mark.parametrize("dsub", [2, 4, 8])
@@ -106,6 +134,13 @@ def test_the_shapes_of_language_models(dim, dsub, group, dtype, device):
 def test_long_ranges_are_split(spread, dtype, backend):
     counts = check_attention(Attention(2100, 16, 4, dtype=dtype, spread=spread), backend)
     assert counts["splits"] > 1, counts
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("batch", [1, 9, 20, 40, 100])
+def test_teams_of_each_size(batch):
+    counts = check_attention(Attention(600, 16, 4, batch=batch, heads=8, dtype=torch.half), "cuda")
+    assert counts["teams"] or not counts["in_fragments"], counts
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -125,9 +160,10 @@ def test_scratch_does_not_grow_with_the_context(device):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("level", [-3000, 3000])
-def test_logits_that_rise_far_from_zero(level, dtype, backend):
+@pytest.mark.parametrize("m", [16, 20])
+def test_logits_that_rise_far_from_zero(m, level, dtype, backend):
     """Each token outweighs those before it, so the sums are rescaled all the way."""
-    arguments = attention_arguments(Attention(256, 16, 4, dtype=dtype, scale=1.0), backend)
+    arguments = attention_arguments(Attention(256, m, 4, dtype=dtype, scale=1.0), backend)
     queries, key_codes, _, key_book, *_ = arguments
     queries[..., :2] = torch.tensor([1, level / 8])
     key_book[:, 0, :, 0], key_book[:, 0, :, 1] = torch.arange(256), 8
@@ -136,8 +172,9 @@ def test_logits_that_rise_far_from_zero(level, dtype, backend):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_nan_stays_in_its_row_and_range(dtype, backend):
-    arguments = attention_arguments(Attention(90, 16, 4, dtype=dtype), backend)
+@pytest.mark.parametrize("m", [16, 19])
+def test_nan_stays_in_its_row_and_range(m, dtype, backend):
+    arguments = attention_arguments(Attention(90, m, 4, dtype=dtype), backend)
     queries, key_codes, value_codes, key_book, value_book, starts, ends, _ = arguments
     starts[:], ends[:] = 7, 70
     for codes in (key_codes, value_codes):

@@ -19,6 +19,7 @@ from ops.inputs import (
     random_bytes,
     shifted,
 )
+from ops.scans import counting
 
 ops = torch.ops.torchpq
 
@@ -81,9 +82,11 @@ def test_pq_encode_large(case):
 def check_assign(case, ksub, device):
     __tracebackhide__ = True
     x, codebook, _ = replace(case, bits=ksub.bit_length()).tensors(device)
-    labels = ops._assign(x, codebook[:, :ksub])
+    with counting() as counts:
+        labels = ops._assign(x, codebook[:, :ksub])
     assert labels.dtype == torch.int32
     assert_nearest(labels, x, codebook[:, :ksub])
+    return counts
 
 
 @pytest.mark.parametrize("ksub", [1, 3, 100, 1025])
@@ -112,6 +115,33 @@ def test_assign_past_16_bits(backend):
 )
 def test_assign_large(case, ksub):
     check_assign(case, ksub, "cuda")
+
+
+@pytest.mark.cuda
+@cases(
+    [
+        *(Codec(3001, 1, dsub, data="normal") for dsub in (29, 64, 75, 96, 150, 192, 200, 256)),
+        *(Codec(3001, 2, 100, data=kind) for kind in KINDS),
+        *(Codec(rows, 1, 128, data="normal") for rows in (257, 12_000, 24_000, 33_000)),
+        Codec(3001, 1, 128, data="normal", dtype=torch.bfloat16),
+        Codec(3001, 1, 128, data="normal", shift=True),
+    ]
+)
+def test_streamed_codewords(case):
+    assert check_assign(case, 2001, "cuda")["streamed"]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dim", [80, 128, 256])
+def test_streaming_settles_near_ties_as_a_search_does(dim):
+    """Each codeword has twins that float16 cannot tell from it, in every lane and product."""
+    codebook = torch.randn(40, dim)[torch.randint(40, (1500,))]
+    codebook += torch.randn(1500, dim) * 10 ** torch.empty(1500, 1).uniform_(-7, -1)
+    x, codebook = torch.randn(20_000, dim).cuda(), codebook.cuda()
+    with counting() as counts:
+        labels = ops._assign(x, codebook[None])
+    assert counts["streamed"]
+    assert_within(labels, ops.knn(x, codebook, 1)[1])
 
 
 @cases([Codec(1, 8, 4), *shapes(301), Codec(40_000, 8, 4), Codec(30, 4, 4, data="nan")])

@@ -1,6 +1,7 @@
 """A small case for each path through the CUDA kernels. `make sanitize` runs these."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -23,7 +24,7 @@ from ops.filters import KINDS, SHAPES
 from ops.inputs import METRICS
 from ops.scans import cuda_scan
 from ops.searches import Search, check_probe_and_search, check_search
-from ops.test_attention import Attention, check_attention
+from ops.test_attention import Attention, check_attention, check_tiles_with_float32_codebooks
 from ops.test_codec import Codec
 from ops.test_hamming import Hamming
 from ops.test_index_searches import ROWS, check_index_search
@@ -199,9 +200,20 @@ for width in (7, 23, 24, 32, 96, 200):
     path("exact", hamming.check_hamming, Hamming(60, 40_001, width), shows=stored)
 for k in (100, 30_000):
     path("exact", hamming.check_hamming, Hamming(1, 30_001, 8, k, sorted=False))
+    case = Hamming(3, 20_001, 8, k, sorted=False)
+    path("fastest", hamming.check_hamming, case, shows=["by_counting"])
 
 for dsub in (3, 4, 8, 16, 33, 64, 97):
     path("fastest", codec.check_encode, Codec(301, 2, dsub, data="normal"))
+for dsub in (29, 64, 96, 128, 150, 256):
+    path(
+        "fastest",
+        codec.check_assign,
+        Codec(301, 1, dsub, data="near_ties"),
+        2001,
+        shows=["streamed"],
+    )
+path("fastest", codec.check_assign, Codec(30, 2, 97), 100)
 for case in (
     Codec(301, 3, 4, bits=4, dtype=torch.float16, shift=True),
     Codec(301, 2, 8, bits=10, dtype=torch.bfloat16),
@@ -235,7 +247,10 @@ for dtype in FLOATS[1:]:
     for dim, dsub, group in product((64, 128), (2, 4, 8), (3, 7)):
         case = Attention(101, dim // dsub, dsub, group, dtype=dtype)
         path("fastest", check_attention, case, shows=["in_fragments"])
-for case in (Attention(101, 35, 4), Attention(20, 5, 3, bits=6, dtype=torch.float16)):
+    for case in (Attention(101, 35, 4), Attention(70, 9, 2, 40), Attention(70, 5, 3, 130, bits=6)):
+        path("fastest", check_attention, replace(case, dtype=dtype), shows=["in_tiles"])
+    path("fastest", check_tiles_with_float32_codebooks, dtype, shows=["in_tiles"])
+for case in (Attention(101, 35, 4), Attention(20, 1001, 3, bits=2, dtype=torch.float16)):
     path("fastest", check_attention, case, shows=["in_float32"])
 
 for width in (7, 12, 32):
@@ -246,6 +261,10 @@ for metric in METRICS:
     path("fastest", training.test_gradients_of_product_codes, 4, 150, 13, 3, 9, 3, metric)
     path("fastest", training.test_query_gradients_of_other_rows, 4, metric)
 path("fastest", training.test_quantize_stages, 37, 3, 5, 3, True)
+path("fastest", training.test_summarize_stages, 1001, 2, 0.7)
+for count in (1, 19):
+    path("fastest", training.test_hash_inputs, 64, 21, count, torch.float16)
+path("fastest", training.test_shortlist_logits, 9001, 7, torch.float16)
 path("fastest", training.test_find_revivals, 3000, 1100, None)
 path("fastest", training.test_aim_codewords, 70)
 path("fastest", training.test_move_codewords, 70, True, True)

@@ -1,7 +1,7 @@
 """lsh_encode and hamming_topk against the reference. Distances are integers: all is exact."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -104,6 +104,27 @@ def test_hamming_topk_many_rows(case, backend):
 )
 def test_hamming_topk_large(case):
     check_hamming(case, "cuda")
+
+
+@pytest.mark.cuda
+@cases(
+    [
+        replace(case, sorted=False)
+        for case in (
+            *(Hamming(q, 50_003, 32, 1000) for q in (1, 9, 33, 200)),
+            *(Hamming(3, 20_000, width, 100) for width in (1, 7, 24, 256, 1024)),
+            *(Hamming(3, 20_000, 8, k) for k in (1, 19_999, 20_000, 20_001)),
+            *(Hamming(3, 20_000, 8, 100, mask=mask) for mask in ("none", "few", "half", "tail")),
+            *(
+                Hamming(3, 20_000, 256, 9000, data)
+                for data in ("equal_rows", "duplicates", "opposite", "improving")
+            ),
+            Hamming(1, 300_000, 16, 100, shift=True),
+        )
+    ]
+)
+def test_unsorted_results_are_selected_by_counting(case):
+    assert check_hamming(case, "cuda")["by_counting"]
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

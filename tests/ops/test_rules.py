@@ -28,8 +28,9 @@ from ops.samples import (
 )
 from ops.test_attention import assert_attention
 
-SLACK = {"_centroid_means": 1e-6, "_normalize": 1e-6, "_move_codewords": 1e-6}  # They divide.
-OWN_LEADING = "adc_scan", "_centroid_means", "pq_attention", *TRAINING_OPS[3:]
+DIVIDING = "_centroid_means", "_normalize", "_summarize_stages", "_follow_rows", "_move_codewords"
+SLACK = dict.fromkeys(DIVIDING, 1e-6)
+OWN_LEADING = "adc_scan", "_centroid_means", "pq_attention", *TRAINING_OPS[5:]
 
 
 def assert_as_reference(op, arguments):
@@ -182,8 +183,8 @@ def test_a_twin_takes_numpy_arrays(op, device):
         return np.flip(x.cpu().flip(0).numpy(), 0)
 
     arguments = sample(op, device)
-    wanted, twin = call(op, arguments), getattr(torchpq, op)
-    assert_within(call(op, changed(arguments, backwards), torchpq), [x.cpu() for x in wanted])
+    wanted, twin = call(op, changed(arguments, torch.Tensor.cpu)), getattr(torchpq, op)
+    assert_within(call(op, changed(arguments, backwards), torchpq), wanted)
     for name, tensor in tensors_in(arguments).items():
         found = twin(*(arguments | {name: backwards(tensor)}).values())
         torch.testing.assert_close(

@@ -18,7 +18,7 @@ def check(op, device, tolerance=0, **arguments):
     with counting() as counts:
         found = call(op, arguments)
     for got, wanted in zip(found, call_reference(op, arguments), strict=True):
-        largest = wanted.double().nan_to_num().abs().max() if wanted.numel() else 0
+        largest = wanted.double().nan_to_num(0, 0, 0).abs().max() if wanted.numel() else 0
         assert_within(got, wanted, tolerance * largest * got.is_floating_point())
     return counts
 
@@ -43,6 +43,32 @@ def test_row_products(dim, k, dtype, backend):
     rows = torch.randint(40, (3, k))
     for given in (bias, None):
         check("_row_products", backend, x=x, rows=rows, weight=weight, bias=given)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("rows", [0, 1, 2, 19])
+@pytest.mark.parametrize(("dim", "bits"), [(1, 1), (7, 21), (64, 64), (2100, 9)])
+def test_hash_inputs(dim, bits, rows, dtype, backend):
+    x, projection = integers(rows, dim).to(dtype), integers(bits, dim)
+    check("_hash_inputs", backend, x=x, projection=projection, offset=integers(bits))
+
+
+def test_a_hash_does_not_depend_on_the_batch(device):
+    """Each offset cancels a product, so that rounding decides every bit."""
+    x, projection = torch.randn(9, 3000, device=device), torch.randn(512, 3000, device=device)
+    hashes = (
+        torch.ops.torchpq._hash_inputs(rows, projection, -projection @ x[8]) for rows in (x, x[8:])
+    )
+    assert torch.equal(*(codes[-1] for codes in hashes))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(("rows", "k"), [(0, 3), (40, 0), (40, 41), (9001, 7), (9001, 5000)])
+def test_shortlist_logits(rows, k, dtype, device):
+    x, weight, bias = (integers(*shape).to(dtype) for shape in ((3, 8), (rows, 8), (rows,)))
+    hashes = {"hashed": random_bytes(3, 4), "codes": random_bytes(rows, 4)}
+    for given in (bias, None):
+        check("_shortlist_logits", device, x=x, **hashes, weight=weight, bias=given, k=k)
 
 
 def test_row_products_outside_the_weight_are_nan(backend):
@@ -124,6 +150,13 @@ def test_quantize_stages(rows, stages, groups, dsub, is_cosine, backend):
     arguments = {"x": x, "codebooks": torch.randn(stages, groups, 11, dsub), "is_cosine": is_cosine}
     check("_quantize_stages", backend, 1e-5, **arguments, mask=mask, kept=stages)
     check("_quantize_stages", backend, 1e-5, **arguments, mask=None, kept=1)
+
+
+@pytest.mark.parametrize("share", [0, 0.7])
+@pytest.mark.parametrize(("rows", "groups"), [(0, 1), (5, 300), (1001, 1), (70_001, 2)])
+def test_summarize_stages(rows, groups, share, device):
+    errors, is_usable = torch.rand(3, rows, groups), torch.rand(rows) < share
+    check("_summarize_stages", device, 1e-6, errors=errors, is_usable=is_usable, dim=6, weight=0.25)
 
 
 @pytest.mark.parametrize("places", [None, [[5, 90], [0, 7], [0, 0]]], ids=["alone", "of_ranks"])

@@ -32,6 +32,7 @@ _DERIVED: dict[str, Callable[[dict[str, Any]], Any]] = {
     "G * H": lambda sizes: sizes["G * H"] // sizes["H"] * sizes["H"],
     "S * M": lambda sizes: sizes["S"] * sizes["M"],
     "candidates": lambda _: 8,
+    "one": lambda _: 1,
     "W / M": lambda sizes: sizes["W"] // sizes["M"],
     "ceil(M * bits / 8)": lambda sizes: (sizes["M"] * sizes["bits"] + 7) // 8,
     "ceil(M' * bits' / 8)": lambda sizes: (sizes["M'"] * sizes["bits'"] + 7) // 8,
@@ -53,6 +54,7 @@ class Layout:
         self.may_be_shared = self.sizes[0] == "...?"
         has_leading = self.sizes[0] in ("...", "...?", "*")
         self.leading = self.sizes.pop(0).removesuffix("?") if has_leading else None
+        self.sizes = [size for size in self.sizes if size]
         self.dtypes = _DTYPES.get(self.dtype) or (getattr(torch, self.dtype),)
 
 

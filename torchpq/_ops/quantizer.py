@@ -20,6 +20,29 @@ declare(
     mask="bool [N]",
 )
 declare(
+    "_summarize_stages",
+    "int64 [N]",
+    "float32 []",
+    "float32 []",
+    errors="float [S, N, M]",
+    is_usable="bool [N]",
+)
+declare(
+    "_follow_rows",
+    f"float32 {CODEWORDS}",
+    f"float32 {EACH}",
+    f"float32 {EACH}",
+    "int64 [one]",
+    values=f"float {CODEWORDS}",
+    counts=f"float {EACH}",
+    idle=f"float {EACH}",
+    calls="integer [one]",
+    inputs="float [S, N, M * dsub]",
+    clusters="int32 [S, N, M]",
+    errors="float [S, N, M]",
+    ends="integer [N]",
+)
+declare(
     "_find_revivals",
     f"float32 {EACH}",
     f"bool {EACH}",

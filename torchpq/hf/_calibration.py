@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy
 from transformers import DynamicCache
 
@@ -73,9 +74,10 @@ class _Recorder(DynamicCache):
         ages = positions[:, None] - positions
         is_coded = (ages > min(WINDOW, len(positions) // 4)) & (positions >= SINKS)
         keys, values = (torch.cat([x, x + e], 2) for x, e in zip(states, errors, strict=True))
-        return call.stock(
-            keys, values, torch.cat([(ages >= 0) & ~is_coded, is_coded], 1)[None, None]
-        )
+        mask = torch.cat([(ages >= 0) & ~is_coded, is_coded], 1)[None, None]
+        # A GPU's fused kernels sum their gradients in no fixed order.
+        with sdpa_kernel(SDPBackend.MATH) if keys.is_cuda else nullcontext():
+            return call.stock(keys, values, mask)
 
 
 @contextmanager

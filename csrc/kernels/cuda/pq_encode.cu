@@ -1,7 +1,8 @@
 #include <vector>
 
 #include "kernels/codec.h"
-#include "kernels/cuda/nearest_codeword.cuh"
+#include "kernels/cuda/encode/nearest_codeword.cuh"
+#include "kernels/cuda/encode/streamed_codewords.cuh"
 #include "kernels/cuda/pack.cuh"
 #include "kernels/search.h"
 
@@ -28,6 +29,10 @@ bool try_nearest_codeword(CudaContext& context, Floats x, int64_t rows, const Co
          {book.m * ceil_div(rows, block_rows), Encoding::kThreads, shared_bytes},
          Encoding{x, rows, book, labels, block_rows, fours, Rounding(8 * kChunks)});
   return true;
+}
+
+bool is_read_in_place(Floats x, const Codebook& book) {
+  return book.m == 1 && x.dtype == Dtype::kFloat32;
 }
 
 __global__ void gather_sub_vectors_kernel(Floats x, int64_t rows, Codebook book, int64_t sub,
@@ -68,24 +73,33 @@ class ReusedScratch final : public CudaContext {
   size_t next_ = 0;
 };
 
-// A wide or large sub-codebook is a nearest-neighbour search of its own.
-void search_codewords(ReusedScratch& context, Floats x, int64_t rows, const Codebook& book,
-                      Labels labels) {
-  const bool as_it_is = book.m == 1 && x.dtype == Dtype::kFloat32;
+void search_codewords(CudaContext& context, const Assignment& job) {
+  const TopK top{1, context.scratch<float>(job.rows), context.scratch<int64_t>(job.rows)};
+  search(context, {job.x, job.rows, Metric::kL2, {job.count}, top},
+         Points{{job.codewords, Dtype::kFloat32}, job.dim});
+  launch(context, scatter_labels_kernel, thread_each(job.rows), top.indices, job.rows, job.m,
+         job.sub, job.labels);
+}
+
+// Wide or large sub-codebooks take their turns.
+void assign_each(ReusedScratch& context, Floats x, int64_t rows, const Codebook& book,
+                 Labels labels) {
+  const Device device = Device::current();
   for (int64_t sub = 0; sub < book.m; ++sub) {
     context.rewind();
-    const TopK top{1, context.scratch<float>(rows), context.scratch<int64_t>(rows)};
-    const auto* queries = static_cast<const float*>(x.data);
-    if (!as_it_is) {
+    const auto* own = static_cast<const float*>(x.data);
+    if (!is_read_in_place(x, book)) {
       float* gathered = context.scratch<float>(rows * book.dsub);
       launch(context, gather_sub_vectors_kernel, thread_each(rows * book.dsub), x, rows, book, sub,
              gathered);
-      queries = gathered;
+      own = gathered;
     }
-    search(context, {queries, rows, Metric::kL2, {book.ksub}, top},
-           Points{{book.data + sub * book.ksub * book.dsub, Dtype::kFloat32}, book.dsub});
-    launch(context, scatter_labels_kernel, thread_each(rows), top.indices, rows, book.m, sub,
-           labels);
+    const float* codewords = book.data + sub * book.ksub * book.dsub;
+    const Assignment job{own, rows, codewords, book.ksub, book.dsub, labels, book.m, sub};
+    if (suits_streaming(device, job))
+      stream_codewords(context, device, job);
+    else
+      search_codewords(context, job);
   }
 }
 
@@ -98,8 +112,10 @@ bool try_each_width(CudaContext& context, Floats x, int64_t rows, const Codebook
 void encode(CudaContext& context, const PqEncode& args) {
   const Codebook& book = args.codebook;
   const bool packs = args.format.bits != 8 && args.format.bits != 32;
+  constexpr int64_t kRowWords = 8;  // the most that finding a row's codeword takes
+  const int64_t gathered = is_read_in_place(args.x, book) ? 0 : book.dsub;
   const int64_t most_rows =
-      std::max<int64_t>(kTileBytes / (4 * std::max<int64_t>(book.m, book.dsub + 3)), 1);
+      std::max<int64_t>(kTileBytes / (4 * std::max(book.m, gathered + kRowWords)), 1);
   const int64_t tile_rows = ceil_div(args.rows, ceil_div(args.rows, most_rows));
   int32_t* unpacked = packs ? context.scratch<int32_t>(tile_rows * book.m) : nullptr;
   ReusedScratch reused(context);
@@ -110,7 +126,7 @@ void encode(CudaContext& context, const PqEncode& args) {
     uint8_t* codes = args.codes + first * args.format.bytes();
     const Labels labels{packs ? static_cast<void*>(unpacked) : codes, args.format.bits == 8};
     if (!try_each_width<1, 2, 3, 5, 9>(context, x, rows, book, labels))
-      search_codewords(reused, x, rows, book, labels);
+      assign_each(reused, x, rows, book, labels);
     if (packs) pack(context, unpacked, rows, args.format, codes);
   }
 }

@@ -50,6 +50,16 @@ __device__ inline uint4 load_matrices(uint32_t address) {
   return words;
 }
 
+// The same, with each matrix of 8 by 8 halves transposed.
+__device__ inline uint4 load_transposed_matrices(uint32_t address) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
 __device__ inline uint32_t pack_halves(float low, float high) {
   const __half2 pair = __floats2half2_rn(low, high);
   return reinterpret_cast<const uint32_t&>(pair);
@@ -60,6 +70,16 @@ __device__ inline float add_squares(float sum, uint32_t halves) {
   const float2 pair = __half22float2(reinterpret_cast<const __half2&>(halves));
   return fmaf(pair.y, pair.y, fmaf(pair.x, pair.x, sum));
 }
+
+// Three parts that add up to the value exactly, then a zero. A product with kThreeOnes sums them.
+__device__ inline uint2 in_three_bfloat16(float value) {
+  const auto head = [](float of) { return __float_as_uint(of) & 0xffff0000; };
+  const float rest = value - __uint_as_float(head(value)),
+              last = rest - __uint_as_float(head(rest));
+  return {head(rest) | head(value) >> 16, head(last) >> 16};
+}
+
+constexpr uint2 kThreeOnes = {0x3f803f80, 0x3f80};
 
 // Shifts the sign of `value` into `signs` from below, in one instruction. The GPU's NaN is
 // positive.

@@ -10,15 +10,24 @@ from torchpq._inputs import chunk_rows
 from torchpq.nn._autograd import gradients_of, is_ordinary, is_tracked
 
 
-@torch.jit.script_if_tracing
-def row_logits(h: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
-    """``[..., k]`` for ``h [..., D]`` and ``rows [..., k]``."""
+def is_read_in_place(h: Tensor, weight: Tensor) -> bool:
+    """Whether the ops give what ``nn.Linear`` would, without a copy of the weight."""
     is_alike = h.dtype == weight.dtype and h.dtype != torch.float64 and weight.is_contiguous()
     if not torch.jit.is_scripting():
         is_alike = is_alike and not torch.is_autocast_enabled(h.device.type)
-    if not is_alike:
+    return is_alike
+
+
+def wants_gradient(h: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return is_tracked([h, weight] if bias is None else [h, weight, bias])
+
+
+@torch.jit.script_if_tracing
+def row_logits(h: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
+    """``[..., k]`` for ``h [..., D]`` and ``rows [..., k]``."""
+    if not is_read_in_place(h, weight):
         return _plainly(h, weight, bias, rows)
-    if not is_tracked([h, weight] if bias is None else [h, weight, bias]):
+    if not wants_gradient(h, weight, bias):
         return _in_place(h, weight, bias, rows)
     if not torch.jit.is_scripting():  # noqa: SIM102  (a script skips only a branch of its own)
         if is_ordinary():

@@ -10,7 +10,7 @@ from torchpq._inputs import chunk_rows
 from torchpq._kmeans import seeded
 from torchpq.nn._fitting import random_rotation
 from torchpq.nn._layers.replacing import check_plain_layer
-from torchpq.nn._layers.row_logits import row_logits
+from torchpq.nn._layers.row_logits import is_read_in_place, row_logits, wants_gradient
 from torchpq.nn._state.format import StateError, StateReader
 from torchpq.nn._state.module import Module, public
 from torchpq.nn._state.settings import Flag, Results, Size, Switch
@@ -144,34 +144,45 @@ class ShortlistLinear(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         """Logits ``[..., out_features]``, which are ``-inf`` outside each input's shortlist."""
-        logits, ids = self.shortlist(input)
+        self._check_input(input)
+        weight, bias = self.weight, self.bias
         if self.exact:
-            return logits
+            return nn.functional.linear(input, weight, bias)
+        # A trace may later be differentiated, whatever its example was.
+        is_plain = self._include is None and not torch.jit.is_tracing()
+        if is_plain and is_read_in_place(input, weight) and not wants_gradient(input, weight, bias):
+            hashed = self._hashed(input)
+            return torch.ops.torchpq._shortlist_logits(
+                input, hashed, self.codes, weight, bias, self.k
+            )
+        logits, ids = self.shortlist(input)
         shape = list(input.shape[:-1]) + [self.out_features]  # noqa: RUF005
         return logits.new_full(shape, float("-inf")).scatter_(-1, ids, logits)
 
     @torch.jit.export
     def shortlist(self, h: Tensor) -> tuple[Tensor, Tensor]:
         """The logits and ascending row numbers, ``[..., min(k, rows)]``, for the inputs ``h``."""
+        self._check_input(h)
+        if self.exact:
+            logits = nn.functional.linear(h, self.weight, self.bias)
+            return logits, torch.arange(self.out_features, device=h.device).expand_as(logits)
+        distances, ids = torch.ops.torchpq.hamming_topk(
+            self._hashed(h.detach().float()), self.codes, min(self.k, self.out_features), False
+        )
+        if self._include is not None:
+            ids = _including(self._include, distances, ids, self.out_features)
+        return row_logits(h, self.weight, self.bias, ids), ids
+
+    def _check_input(self, h: Tensor) -> None:
         if not self._fitted:
             raise RuntimeError("this layer is not hashed; use from_linear or load a state dict")
         if not torch.jit.is_tracing():  # a trace would warn about each size that is compared
             check_device("the input", h, self.codes.device)
             check_width("the input", list(h.shape), self.in_features)
-        if self.exact:
-            logits = nn.functional.linear(h, self.weight, self.bias)
-            return logits, torch.arange(self.out_features, device=h.device).expand_as(logits)
+
+    def _hashed(self, h: Tensor) -> Tensor:
         projection, offset = self.projection.float(), self.offset.float()  # a script may be cast
-        projected = nn.functional.linear(h.detach().float(), projection, offset)
-        distances, ids = torch.ops.torchpq.hamming_topk(
-            torch.ops.torchpq.lsh_encode(projected),
-            self.codes,
-            min(self.k, self.out_features),
-            False,
-        )
-        if self._include is not None:
-            ids = _including(self._include, distances, ids, self.out_features)
-        return row_logits(h, self.weight, self.bias, ids), ids
+        return torch.ops.torchpq._hash_inputs(h, projection, offset)
 
     def _keeps_dtype(self, name: str) -> bool:
         return name in ("codes", "projection", "offset")

@@ -1,3 +1,4 @@
+#include <numeric>
 #include <vector>
 
 #include "kernels/cpu/floats.h"
@@ -45,6 +46,13 @@ void finish_stage(const CpuContext& context, const FinishStage& args) {
   for_each_item(context, args.start.rows, 20 * args.codebook.m + args.start.dim, [&](int64_t row) {
     for (int64_t group = 0; group < args.codebook.m; ++group) finish_slice(args, row, group);
   });
+}
+
+void summarize_stages(const CpuContext& /*context*/, const SummarizeStages& args) {
+  int64_t usable = 0;
+  for (int64_t row = 0; row < args.rows; ++row)
+    args.ends[row] = usable += args.is_usable[row] ? 1 : 0;
+  steps::note_loss(args, std::accumulate(args.errors, args.errors + args.slices, 0.0), usable);
 }
 
 void find_revivals(const CpuContext& context, const FindRevivals& args) {

@@ -6,9 +6,10 @@
 // Tokens of different turns (piece_table.cuh) hold different channels in one product. So each row
 // of queries appears four times, once for each turn, and a token counts only in its own. Four rows
 // fill the 16 of one product, and eight rows take two.
+#include <cuda_pipeline.h>
+
 #include "kernels/cuda/attention/piece_table.cuh"
-#include "kernels/cuda/attention/spans.cuh"
-#include "kernels/cuda/tensor_cores.cuh"
+#include "kernels/cuda/attention/teams.cuh"
 
 namespace torchpq::cuda {
 namespace {
@@ -16,24 +17,9 @@ namespace {
 constexpr int kWarps = 16;
 constexpr int kStep = 16;  // tokens
 constexpr int kTurns = 4;
+constexpr int kMostRows = 32;  // more repay decoding into shared memory once
 constexpr int kPrefetchTokens = 4 * kStep;
 constexpr int kTablesBytes = 2 * kPieceTableBytes;  // the keys', then the values'
-
-// Sums are rescaled only when a weight would pass 2**kHeadroom.
-constexpr float kHeadroom = 8;
-
-template <Operands kOperands>
-__device__ uint32_t packed(float low, float high) {
-  if constexpr (kOperands == Operands::kFloat16) return pack_halves(low, high);
-  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-  return reinterpret_cast<const uint32_t&>(pair);
-}
-
-// One instruction, where exp2f takes four to keep subnormals.
-__device__ float flushed_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 // A thread for each word of each table.
 template <Operands kOperands>
@@ -92,6 +78,12 @@ class Attender {
     }
   }
 
+  __device__ static void prefetch(const PqAttention& args, Span span) {
+    if (2 * lane_id() >= min(span.count, int64_t{kPrefetchTokens})) return;
+    for (const uint8_t* codes : {args.keys.codes, args.values.codes})
+      prefetch_to_l2(codes + (span.first + 2 * lane_id()) * kRowBytes);
+  }
+
   __device__ void attend(const PqAttention& args, Span span) {
     if (span.count == 0) return;
     const uint8_t* keys = args.keys.codes + span.first * kRowBytes + t() * KeyRun::kBytes;
@@ -114,21 +106,24 @@ class Attender {
   }
 
   // Of the sums, a lane holds columns 2t and 2t + 1. Column c is what lanes 4c to 4c + 3 weighed.
-  __device__ void hand_in(const Splits& splits, int64_t first_row, int rows, int split) const {
+  __device__ void store(WarpResult<kRows, kDim>& result) const {
     const float total = over_row(mass_.total, [](float a, float b) { return a + b; });
+    if (g() < kRows && t() == 0) result.masses[g()] = {mass_.top, total};
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
-      const Mass mass{of_column(mass_.top, c), of_column(total, c)};
 #pragma unroll
-      for (int i = 0; i < kValuePieces * kPieceChannels; ++i) {
-        const int j = i / kPieceChannels, word = i / 2 % 2, place = i % 2 * 2 + c;
-        float sum = sums_[j][word][place];
-        if constexpr (kRows == 4) {  // the odd tokens' column met piece j at step j ^ 1
-          sum += __shfl_xor_sync(kAllLanes, sums_[j ^ 1][word][place], 2);
+      for (int j = 0; j < kValuePieces; ++j) {
+        Four<float> piece;
+#pragma unroll
+        for (int i = 0; i < kPieceChannels; ++i) {
+          const int word = i / 2, place = i % 2 * 2 + c;
+          piece.values[i] = sums_[j][word][place];
+          if constexpr (kRows == 4) {  // the odd tokens' column met piece j at step j ^ 1
+            piece.values[i] += __shfl_xor_sync(kAllLanes, sums_[j ^ 1][word][place], 2);
+          }
         }
-        if (2 * t() + c >= rows) continue;
-        splits.hand_in(first_row + 2 * t() + c, split, g() * kValuePieces * kPieceChannels + i,
-                       mass, sum);
+        if (2 * t() + c < kRows)
+          reinterpret_cast<Four<float>*>(result.sums[2 * t() + c])[g() * kValuePieces + j] = piece;
       }
     }
   }
@@ -261,31 +256,49 @@ class Attender {
   float sums_[kValuePieces][2][4] = {};
 };
 
-// A block serves one head, whose tables it holds.
+// A block serves one head, whose tables it holds. Its teams have a split each.
 template <Operands kOperands, int kDim, int kDsub, int kRows>
 __global__ void __launch_bounds__(kWarps* kWarp)
     attend_in_fragments_kernel(const __grid_constant__ PqAttention args, const uint4* tables,
-                               const __grid_constant__ Splits splits, int blocks_of_head) {
+                               const __grid_constant__ Splits splits, int team,
+                               int blocks_of_head) {
+  using Result = WarpResult<kRows, kDim>;
   constexpr int kVectors = kTablesBytes / sizeof(uint4);
   const int64_t head = blockIdx.x / blocks_of_head;
 #pragma unroll
-  for (int i = 0; i < kVectors; i += kWarps * kWarp) {
-    dynamic_shared<uint4>()[i + threadIdx.x] = tables[head * kVectors + i + threadIdx.x];
-  }
-  __syncthreads();
+  for (int i = threadIdx.x; i < kVectors; i += kWarps * kWarp)
+    __pipeline_memcpy_async(dynamic_shared<uint4>() + i, tables + head * kVectors + i, 16);
+  __pipeline_commit();
 
-  const int64_t bands = ceil_div<int64_t>(args.rows, kRows);
-  const int64_t task = int64_t{warp_id()} * blocks_of_head + blockIdx.x % blocks_of_head;
-  if (task >= args.batch * bands * splits.count()) return;
+  const auto bands = static_cast<uint32_t>(ceil_div<int64_t>(args.rows, kRows));
+  const uint32_t task = shift_down(warp_id(), team) * blocks_of_head + blockIdx.x % blocks_of_head;
+  const uint32_t whole = task / splits.count();
   const int split = task % splits.count();
-  const int64_t sequence = task / splits.count() / bands;
-  const int64_t before = task / splits.count() % bands * kRows;
+  const bool has_task = whole / bands < args.batch;
+  const int64_t sequence = has_task ? whole / bands : 0, before = int64_t{whole % bands} * kRows;
   const int64_t first_row = (sequence * args.heads + head) * args.rows + before;
   const int rows = static_cast<int>(min(args.rows - before, int64_t{kRows}));
+  const Span span = has_task ? splits.span(args, sequence, head, split, kStep)
+                                   .part(warp_id() & (team - 1), team, kStep)
+                             : Span{};
   Attender<kOperands, kDim, kDsub, kRows> attender(
       static_cast<const uint2*>(args.queries.data) + first_row * (kDim / kPieceChannels), rows);
-  attender.attend(args, splits.span(args, sequence, head, split, kStep));
-  attender.hand_in(splits, first_row, rows, split);
+  attender.prefetch(args, span);
+  __pipeline_wait_prior(0);
+  __syncthreads();
+
+  attender.attend(args, span);
+  __syncthreads();
+  attender.store(Result::of_warp(warp_id()));
+  __syncthreads();
+  if (has_task) Result::hand_in(splits, {first_row, rows, 0, kDim, split}, team, team * kWarp);
+}
+
+// The largest that leaves few of the warps idle.
+int team_for(int64_t warps) {
+  int team = kWarps;
+  while (10 * (warps % team) > warps) team /= 2;
+  return team;
 }
 
 template <Operands kOperands, int kDim, int kRows>
@@ -303,16 +316,18 @@ void attend(CudaContext& context, const PqAttention& args) {
 
   const int64_t wholes = args.batch * ceil_div<int64_t>(args.rows, kRows);
   const int64_t most_blocks = std::max<int64_t>(Device::current().processors / args.heads, 1);
-  const Splits splits(context, args,
-                      attention_splits(args.tokens, 2 * kStep, wholes, most_blocks * kWarps));
-  const int64_t tasks = wholes * splits.count();  // one for each warp, spread over all processors
-  const int blocks = narrow_size(
-      std::max(std::min(tasks, most_blocks), ceil_div<int64_t>(tasks, kWarps)), "B * Q");
+  const int64_t warps = attention_splits(args.tokens, 2 * kStep, wholes, most_blocks * kWarps);
+  const int team = team_for(warps);
+  const Splits splits(context, args, warps / team);
+  tally("teams", team > 1);
+  const int64_t tasks = wholes * splits.count();  // one for each team, spread over all processors
+  const auto blocks = static_cast<int>(
+      std::max(std::min(tasks, most_blocks), ceil_div<int64_t>(tasks, kWarps / team)));
   launch(context,
          args.keys.dim() == 64 ? kernel_for<kOperands, 64, kRows>(args.keys.dsub)
                                : kernel_for<kOperands, 128, kRows>(args.keys.dsub),
          {args.heads * blocks, kWarps * kWarp, kTablesBytes}, args,
-         reinterpret_cast<const uint4*>(tables), splits, blocks);
+         reinterpret_cast<const uint4*>(tables), splits, team, blocks);
   splits.merge(context);
 }
 
@@ -333,6 +348,7 @@ bool fits_fragments(const PqAttention& args) {
          fits(args.values) && args.queries.dtype != Dtype::kFloat32 &&
          aligned(args.queries.data, sizeof(uint2)) &&
          args.tokens * args.keys.format.m < 1 << 30 &&  // offsets within a span are ints
+         args.rows <= kMostRows && args.batch * args.heads < 1 << 26 &&
          args.heads * kTablesBytes <= kScratchLimit / 2 &&
          kTablesBytes <= Device::current().block_shared_bytes;
 }

@@ -1,5 +1,5 @@
-// A warp attends to one split of a sequence's range, for a few rows, and hands in a partial
-// softmax. Logits are in units of ln(2).
+// A warp, or a team of them, attends to one split of a sequence's range, for a few rows, and hands
+// in a partial softmax. Logits are in units of ln(2).
 #pragma once
 
 #include "kernels/attention.h"
@@ -22,6 +22,13 @@ struct alignas(8) Mass {
 struct Span {
   int64_t first;  // among the tokens of all sequences and heads
   int64_t count;
+
+  // All parts but the last are whole multiples of `step` tokens.
+  __device__ Span part(int index, int parts, int64_t step) const {
+    const int64_t each = round_up(ceil_div<int64_t>(count, parts), step);
+    const int64_t before = min(index * each, count);
+    return {first + before, min(each, count - before)};
+  }
 };
 
 class Splits {
@@ -34,14 +41,12 @@ class Splits {
 
   __host__ __device__ int count() const { return count_; }
 
-  // All splits but the last are whole multiples of `step` tokens.
   __device__ Span span(const PqAttention& args, int64_t sequence, int64_t head, int split,
                        int64_t step) const {
     const int64_t start = min(max(args.starts[sequence], int64_t{0}), args.tokens);
     const int64_t end = min(max(args.ends[sequence], start), args.tokens);
-    const int64_t each = round_up(ceil_div<int64_t>(end - start, count_), step);
-    const int64_t first = min(start + split * each, end);
-    return {(sequence * args.heads + head) * args.tokens + first, min(each, end - first)};
+    const Span whole{(sequence * args.heads + head) * args.tokens + start, end - start};
+    return whole.part(split, count_, step);
   }
 
   // `sum` is that of the values' channel, each weighted by 2**(logit - mass.top).
@@ -74,6 +79,10 @@ class Splits {
 // Half-precision queries and 8-bit codes of the common shapes, on the tensor cores.
 bool fits_fragments(const PqAttention& args);
 void attend_in_fragments(CudaContext& context, const PqAttention& args);
+
+// Half-precision queries, with keys that fit in shared memory, on the tensor cores.
+bool fits_tiles(const PqAttention& args);
+void attend_in_tiles(CudaContext& context, const PqAttention& args);
 
 // Any shape and dtype.
 void attend_in_float32(CudaContext& context, const PqAttention& args);

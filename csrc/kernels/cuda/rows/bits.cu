@@ -1,5 +1,5 @@
 // Rows of binary codes.
-#include "kernels/cuda/byte_rows.cuh"
+#include "kernels/cuda/rows/bits/stored_distances.cuh"
 #include "kernels/cuda/search/driver.cuh"
 
 namespace torchpq::cuda {
@@ -106,73 +106,6 @@ struct HammingBound {
   __device__ static Grade threshold(float4, Grade sampled) { return sampled; }
 };
 
-// Between a few queries and a batch worth the bounded scan's launches, all distances are stored
-// first: each row is then read once for several queries.
-struct StoredDistances : Scorer {
-  static constexpr int kUnroll = Selection::kPerThread;
-  static constexpr int kQueriesTogether = 8, kThreads = 256;
-  static constexpr RowCosts kCosts{.exact_row = 0.25};
-
-  uint16_t* distances;  // (queries, rows)
-  int64_t rows;
-
-  // Of storing and then selecting; infinite if the distances are too many or too large.
-  static double cycles(const Device& device, const Problem& problem, int chunks) {
-    constexpr int64_t kMostCount = 1 << 26;
-    const int64_t rows = problem.lists.rows;
-    if (rows == 0 || problem.queries > kMostCount / rows || chunks > UINT16_MAX / 128)
-      return INFINITY;
-    return launch_cycles(device) + exact_scan_cycles(problem, kCosts) +
-           0.26 * chunks * rows * round_up<int64_t>(problem.queries, kQueriesTogether);
-  }
-
-  __device__ Grade grade(int64_t query, int, uint32_t row, int) const {
-    return distances[static_cast<uint32_t>(query * rows) + row];
-  }
-};
-
-template <int kAlignment>
-__global__ void __launch_bounds__(StoredDistances::kThreads)
-    store_distances_kernel(HammingScorer<kAlignment> pair, int64_t queries,
-                           StoredDistances stored) {
-  constexpr int kTogether = StoredDistances::kQueriesTogether;
-  const int groups = ceil_div<int>(queries, kTogether), first = blockIdx.x % groups * kTogether;
-  const int chunks = pair.codes.chunks();
-  uint4* own = dynamic_shared<uint4>();  // (chunks, kTogether)
-  pair.open();
-  for (int i = threadIdx.x; i < chunks * kTogether; i += blockDim.x) {
-    own[i] = pair.queries.template chunk<kAlignment>(
-        min(int64_t{first} + i % kTogether, queries - 1), i / kTogether);
-  }
-  __syncthreads();
-  const int64_t row = int64_t{blockIdx.x / groups} * blockDim.x + threadIdx.x;
-  if (row >= stored.rows) return;
-  int distances[kTogether] = {};
-
-#pragma unroll 2
-  for (int chunk = 0; chunk < chunks; ++chunk) {
-    const uint4 bits = pair.codes.template chunk<kAlignment>(row, chunk);
-    for (int i = 0; i < kTogether; ++i)
-      distances[i] += count_differences(bits, own[chunk * kTogether + i]);
-  }
-  for (int i = 0; i < kTogether; ++i) {
-    if (first + i < queries)
-      stored.distances[(first + i) * stored.rows + row] = static_cast<uint16_t>(distances[i]);
-  }
-}
-
-template <int kAlignment>
-StoredDistances store_distances(CudaContext& context, const Problem& problem,
-                                const HammingScorer<kAlignment>& scorer) {
-  constexpr int kTogether = StoredDistances::kQueriesTogether, kThreads = StoredDistances::kThreads;
-  const int64_t queries = problem.queries, rows = problem.lists.rows;
-  const StoredDistances stored{{}, context.scratch<uint16_t>(queries * rows), rows};
-  const int64_t blocks = ceil_div<int64_t>(queries, kTogether) * ceil_div<int64_t>(rows, kThreads);
-  launch(context, store_distances_kernel<kAlignment>,
-         {blocks, kThreads, scorer.codes.chunks() * kTogether * 16}, scorer, queries, stored);
-  return stored;
-}
-
 // A thread a chunk.
 __global__ void prepare_queries_kernel(ByteRows queries, int64_t first_query, int64_t count,
                                        const __grid_constant__ Workspace workspace) {
@@ -205,6 +138,7 @@ struct BitKind {
   const Job& job;
   ByteRows queries;
   ByteRows codes;
+  int64_t stored_rows;
   bool stores;
   RowCosts costs;
   double rival_cycles;
@@ -212,14 +146,16 @@ struct BitKind {
   BitKind(const Job& job, const Search& args, const Bits& rows)
       : job(job),
         queries(static_cast<const uint8_t*>(args.queries), args.count, rows.bytes),
-        codes(rows.codes, args.lists.rows, rows.bytes) {
+        codes(rows.codes, args.lists.rows, rows.bytes),
+        stored_rows(args.lists.rows) {
     const int64_t steps = ceil_div<int64_t>(8 * rows.bytes, BinaryRows::kStepBits);
     const double row = 0.3 + codes.chunks() * 0.5;
     costs = {.exact_row = row, .rescore_row = row + 2, .decode_row = row + 2, .steps = steps};
     // From Blackwell on, a product of bits compiles to eight products of bytes.
     if (job.device.generation >= 10) costs.step_price = 8;
     const double streaming = exact_scan_cycles(job.problem, costs);
-    const double storing = StoredDistances::cycles(job.device, job.problem, codes.chunks());
+    const double storing =
+        StoredDistances::cycles(job.device, job.problem, codes.chunks(), costs.step_price);
     const bool is_bounded = steps * BinaryRows::kStepBits < HammingBound::kHopelessStart;
     stores = storing < streaming;
     rival_cycles = is_bounded ? std::min(streaming, storing) : 0;
@@ -231,11 +167,10 @@ struct BitKind {
   }
 
   void with_scorer(bool is_alone, const auto& body) const {
-    with_direct_scorer([&](const auto& scorer) {
-      if (!is_alone || !stores) return body(costs, scorer);
-      tally("stored_distances");
-      body(StoredDistances::kCosts, store_distances(job.context, job.problem, scorer));
-    });
+    if (!is_alone || !stores)
+      return with_direct_scorer([&](const auto& scorer) { body(costs, scorer); });
+    body(StoredDistances::kCosts,
+         store_distances(job.context, queries, job.problem.queries, codes, stored_rows, nullptr));
   }
 
   void with_estimates(const BoundedPlan&, const auto& body) const {
@@ -248,5 +183,6 @@ struct BitKind {
 }  // namespace torchpq::cuda
 
 void torchpq::search(CudaContext& context, const Search& args, const Bits& rows) {
+  if (cuda::suits_counting(args, rows)) return cuda::select_by_counting(context, args, rows);
   cuda::drive<cuda::BitKind>(context, args, rows, rows.bytes);
 }

@@ -55,16 +55,16 @@ struct FloatBound {
         fmaf(quick_sqrt(finite_or_nan), relative, kQueryLength * rounding.underflow);
     if (lengths != nullptr) return cosine_row_term(error, real ? lengths[row] : NAN);
     const float term = metric == Metric::kL2 ? -0.5f * finite_or_nan : sample ? -error : error;
-    const uint2 parts = split(real ? term : NAN);
-    return {parts.x, parts.y, kOnes.x, kOnes.y};
+    const uint2 parts = in_three_bfloat16(real ? term : NAN);
+    return {parts.x, parts.y, kThreeOnes.x, kThreeOnes.y};
   }
 
   __device__ uint4 query_term(Entry entry) const {
-    const uint2 parts = split(__uint_as_float(entry.start));
-    if (lengths == nullptr) return {kOnes.x, kOnes.y, parts.x, parts.y};
+    const uint2 parts = in_three_bfloat16(__uint_as_float(entry.start));
+    if (lengths == nullptr) return {kThreeOnes.x, kThreeOnes.y, parts.x, parts.y};
     const Grade threshold = sample ? kNoGrade : thresholds[max(entry.query, 0)];
     const uint32_t cost = in_two(threshold == kNoGrade ? 0 : cost_of_grade(threshold));
-    return {cost, cost << 16 | kOnes.y, parts.x, parts.y | (cost & 0xffff0000)};
+    return {cost, cost << 16 | kThreeOnes.y, parts.x, parts.y | (cost & 0xffff0000)};
   }
 
   // Lane 4g + t has the sums of rows 8j + 2t and 8j + 2t + 1.
@@ -120,8 +120,6 @@ struct FloatBound {
   }
 
  private:
-  static constexpr uint2 kOnes = {0x3f803f80, 0x3f80};
-
   // Of t * length, as two bfloat16 each and within the sum, and of the float32 cosine.
   __device__ float cosine_rounding() const { return 0x1p-15f + 4 * rounding.sum; }
 
@@ -132,7 +130,7 @@ struct FloatBound {
     const uint32_t parts = in_two(scaled), rest = parts & 0xffff0000;
     const float slack = 1.01f * fmaf(scaled, cosine_rounding(), error);
     return {__byte_perm(parts, 0, 0x1010), (in_two(sample ? -slack : slack) & 0xffff) | rest,
-            kOnes.x, kOnes.y | rest};
+            kThreeOnes.x, kThreeOnes.y | rest};
   }
 
   // The nearest bfloat16 in the low half, and the nearest to what that leaves in the high half.
@@ -144,13 +142,6 @@ struct FloatBound {
 
   __device__ static uint32_t clamped(float start) {
     return __float_as_uint(fmaxf(fminf(start, kLargestStart), -kLargestStart));
-  }
-
-  __device__ static uint2 split(float value) {
-    const auto head = [](float of) { return __float_as_uint(of) & 0xffff0000; };
-    const float rest = value - __uint_as_float(head(value)),
-                last = rest - __uint_as_float(head(rest));
-    return {head(rest) | head(value) >> 16, head(last) >> 16};
   }
 };
 

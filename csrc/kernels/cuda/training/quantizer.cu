@@ -66,6 +66,57 @@ __global__ void finish_stage_kernel(const __grid_constant__ FinishStage args, It
   });
 }
 
+// Of a block's share of the slices, and of the rows.
+struct Subtotal {
+  double errors;
+  int64_t usable;
+};
+
+constexpr int kSummingThreads = 256;  // and the most blocks
+
+__device__ longlong2 share_of_block(int64_t count) {
+  const int64_t each = ceil_div<int64_t>(count, gridDim.x);
+  return {min(blockIdx.x * each, count), min((blockIdx.x + 1) * each, count)};
+}
+
+// In the block's first thread.
+__device__ double sum_over_block(double value) {
+  __shared__ double of_warp[kSummingThreads / kWarp];
+  value = sum_over_lanes(value, kWarp);
+  if (lane_id() == 0) of_warp[warp_id()] = value;
+  __syncthreads();
+  for (int warp = 1; warp < kSummingThreads / kWarp; ++warp) value += of_warp[warp];
+  return value;
+}
+
+__global__ void take_subtotals_kernel(const __grid_constant__ SummarizeStages args,
+                                      Subtotal* subtotals) {
+  const longlong2 slices = share_of_block(args.slices), rows = share_of_block(args.rows);
+  Subtotal own{};
+#pragma unroll 4
+  for (int64_t i = slices.x + threadIdx.x; i < slices.y; i += blockDim.x)
+    own.errors += args.errors[i];
+  for (int64_t i = rows.x + threadIdx.x; i < rows.y; i += blockDim.x)
+    own.usable += args.is_usable[i];
+  own = {sum_over_block(own.errors), sum_through_thread(own.usable).total};
+  if (threadIdx.x == 0) subtotals[blockIdx.x] = own;
+}
+
+// The last block has the totals.
+__global__ void summarize_stages_kernel(const __grid_constant__ SummarizeStages args,
+                                        const Subtotal* subtotals) {
+  const Subtotal own = threadIdx.x < gridDim.x ? subtotals[threadIdx.x] : Subtotal{};
+  const double errors = sum_over_block(own.errors);
+  int64_t usable = sum_through_thread(threadIdx.x < blockIdx.x ? own.usable : 0).total;
+  const longlong2 rows = share_of_block(args.rows);
+  for (int64_t row = rows.x + threadIdx.x; row - threadIdx.x < rows.y; row += blockDim.x) {
+    const BlockSums sums = sum_through_thread(row < rows.y && args.is_usable[row]);
+    if (row < rows.y) args.ends[row] = usable + sums.through;
+    usable += sums.total;
+  }
+  if (threadIdx.x == 0 && blockIdx.x == gridDim.x - 1) steps::note_loss(args, errors, usable);
+}
+
 // A block for each codebook.
 __global__ void __launch_bounds__(1024)
     number_idlers_kernel(const __grid_constant__ FindRevivals args, int64_t* turns,
@@ -132,6 +183,15 @@ void start_stages(CudaContext& context, const StartStages& args) {
 void finish_stage(CudaContext& context, const FinishStage& args) {
   cuda::launch_each(context, cuda::finish_stage_kernel, args,
                     {args.start.rows * args.codebook.m, args.codebook.dsub});
+}
+
+void summarize_stages(CudaContext& context, const SummarizeStages& args) {
+  using namespace cuda;
+  const Grid grid{std::clamp<int64_t>(args.slices / kSummingThreads, 1, kSummingThreads),
+                  kSummingThreads};
+  Subtotal* subtotals = context.scratch<Subtotal>(grid.blocks);
+  launch(context, take_subtotals_kernel, grid, args, subtotals);
+  launch(context, summarize_stages_kernel, grid, args, subtotals);
 }
 
 void find_revivals(CudaContext& context, const FindRevivals& args) {

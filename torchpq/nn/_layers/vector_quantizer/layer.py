@@ -24,6 +24,7 @@ from torchpq.nn._layers.vector_quantizer.stages import (
     Stages,
     output_and_loss,
     quantize,
+    summarize,
     usable_rows,
 )
 from torchpq.nn._state.module import Module, public
@@ -131,15 +132,17 @@ class VectorQuantizer(Module):
         x, used = self._channels_last(x), self._stages_used(stages)
         if mask is not None:
             mask = checked_mask(mask, x).flatten()
-        rows = x.reshape(-1, self.dim)
+        rows = x if _is_rows(x) else x.reshape(-1, self.dim)
         if not self.training:
             self._check_started()
-            quantized, loss, done = self._quantize(rows, mask, self.codebook, used, False)
+            quantized, loss, done, _ = self._quantize(rows, mask, self.codebook, used, False)
         elif torch.jit.is_scripting():
             raise RuntimeError("a scripted VectorQuantizer cannot train; call eval() on it")
         else:
             quantized, loss, done = self._step(rows, mask, used)
-        return quantized.view(x.shape).movedim(-1, self.axis), _shaped_like(done.indices, x), loss
+        if _is_rows(x):
+            return _moved(quantized, -1, self.axis), done.indices, loss
+        return _moved(quantized.view(x.shape), -1, self.axis), _shaped_like(done.indices, x), loss
 
     @torch.jit.export
     def encode(self, x: Tensor) -> Tensor:
@@ -174,13 +177,16 @@ class VectorQuantizer(Module):
 
     def _quantize(
         self, rows: Tensor, mask: Tensor | None, codebook: Tensor, used: int, learns: bool
-    ) -> tuple[Tensor, Tensor, Stages]:
-        codebooks, is_cosine = self._as_used(codebook[:used]), self.metric == "cosine"
+    ) -> tuple[Tensor, Tensor, Stages, Tensor]:
+        """The output, the loss, and for learning the stages and their summary's ``ends``."""
+        codebooks = self._as_used(codebook if used == self.stages else codebook[:used])
+        is_cosine = self.metric == "cosine"
         done = quantize(rows, codebooks, mask, is_cosine, learns)
+        summary = summarize(done, self.dim, self.commitment + float(self.decay is None))
         quantized, loss = output_and_loss(
-            rows, codebooks, mask, done, is_cosine, self.commitment, self.decay is None
+            rows, codebooks, mask, done, summary, is_cosine, self.commitment
         )
-        return quantized, loss, done
+        return quantized, loss, done, summary.ends
 
     @torch.jit.unused
     def _step(self, rows: Tensor, mask: Tensor | None, used: int) -> tuple[Tensor, Tensor, Stages]:
@@ -192,7 +198,7 @@ class VectorQuantizer(Module):
         is_compiling = torch.compiler.is_compiling()
         if not is_compiling and recomputation.is_recomputing():
             codebook = self._standing_in(self._history.codebook_for(_identifying(rows, mask)))
-            return self._quantize(rows, mask, codebook, used, False)
+            return self._quantize(rows, mask, codebook, used, False)[:3]
 
         is_first, group, is_cosine = not self._fitted, self._ranks(), self.metric == "cosine"
         learned = learning.Codewords(self.codebook.detach(), self.counts, self.idle, self.calls)
@@ -208,10 +214,10 @@ class VectorQuantizer(Module):
             # Backward may read a parameter, which a revival changes.
             codebook = self.codebook.clone() if self.decay is None else self.codebook
 
-        quantized, loss, done = self._quantize(rows, mask, codebook, used, True)
+        quantized, loss, done, ends = self._quantize(rows, mask, codebook, used, True)
         if is_compiling:
             self._history.refuse_checkpoint(done.is_usable)
-        learning.update_codebook(learned, done, group, self.decay, is_cosine, not is_first)
+        learning.update_codebook(learned, done, ends, group, self.decay, is_cosine, not is_first)
         return quantized, loss, done
 
     def _standing_in(self, copy: Tensor) -> Tensor:
@@ -240,7 +246,7 @@ class VectorQuantizer(Module):
                     f"x must have {self.dim} channels along axis={self.axis}, got shape "
                     f"{list(x.shape)}"
                 )
-        return (x if x.is_floating_point() else as_floats("x", x)).movedim(self.axis, -1)
+        return _moved(x if x.is_floating_point() else as_floats("x", x), self.axis, -1)
 
     def _stages_used(self, stages: int | None) -> int:
         if stages is None:
@@ -266,6 +272,17 @@ class VectorQuantizer(Module):
 
     def _keeps_dtype(self, name: str) -> bool:
         return name != "codebook" or self.decay is not None
+
+
+# A view that changes nothing would still cost a small step a tenth of its time, forward and back.
+
+
+def _is_rows(x: Tensor) -> bool:
+    return x.dim() == 2 and not torch.jit.is_tracing()
+
+
+def _moved(x: Tensor, source: int, destination: int) -> Tensor:
+    return x if source == destination else x.movedim(source, destination)
 
 
 def _shaped_like(indices: Tensor, x: Tensor) -> Tensor:

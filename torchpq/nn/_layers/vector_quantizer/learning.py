@@ -36,14 +36,13 @@ class Batch:
     rank's first number and how many there are in all.
     """
 
-    def __init__(self, is_usable: Tensor, stages: int, used: int, group: Any) -> None:
-        """This rank has rows for the first ``used`` of ``stages``."""
-        self.group, self.ends, self.places = group, is_usable.cumsum(0), None
-        self.stages = used if group is None else stages
+    def __init__(self, ends: Tensor, stages: int, used: int, group: Any) -> None:
+        """This rank has rows for the first ``used`` of ``stages``. ``ends`` is a ``Summary``'s."""
+        self.group, self.ends, self.places, self.stages = group, ends, None, stages
         if group is not None:
             rank = dist.get_rank(group)
             sizes = self.ends.new_zeros(dist.get_world_size(group), stages)
-            sizes[rank, :used] = is_usable.sum()
+            sizes[rank, :used] = ends[-1:].sum()
             dist.all_reduce(sizes, group=group)
             self.places = torch.stack([sizes[:rank].sum(0), sizes.sum(0)], 1)
 
@@ -78,31 +77,41 @@ class Batch:
 def update_codebook(
     learned: Codewords,
     done: Stages,
+    ends: Tensor,
     group: Any,
     decay: float | None,
     is_cosine: bool,
     revives: bool,
 ) -> None:
     """Moves each codeword towards the mean of its rows, and each dead one to a badly served row."""
-    batch = Batch(done.is_usable, len(learned.values), len(done.errors), group)
-    values, counts, idle = (tensor[: batch.stages] for tensor in learned[:3])
-    means, hits = batch.means(done.inputs, done.clusters, counts.size(2))
+    values, counts, idle, calls = learned
+    stages, used, calls = values.size(0), done.errors.size(0), calls.view(1)
     patience = PATIENCE if revives else math.inf
-    aged, is_dead, candidates, errors, has_rows = torch.ops.torchpq._find_revivals(
-        hits, idle, done.errors, batch.ends, learned.calls.view(1), batch.places, patience
-    )
-    targets = batch.summed(
-        torch.ops.torchpq._aim_codewords(
-            means, is_dead, candidates, batch.summed(errors), done.inputs
+    rule = 1 - (USAGE_DECAY if decay is None else decay), decay is not None, is_cosine
+    if group is None:
+        if used < stages:
+            values, counts, idle = values[:used], counts[:used], idle[:used]
+        rows = done.inputs, done.clusters, done.errors, ends
+        moved = torch.ops.torchpq._follow_rows(
+            values.float(), counts, idle, calls, *rows, patience, *rule
         )
-    )
-    weight, follows = 1 - (USAGE_DECAY if decay is None else decay), decay is not None
-    moved = torch.ops.torchpq._move_codewords(
-        values.float(), targets, counts, hits, aged, is_dead, has_rows, weight, follows, is_cosine
-    )
-    for old, new in zip((values, counts, idle), moved, strict=True):
+    else:  # the same steps, between which the ranks add up their terms
+        batch = Batch(ends, stages, used, group)
+        means, hits = batch.means(done.inputs, done.clusters, counts.size(2))
+        aged, is_dead, candidates, errors, has_rows = torch.ops.torchpq._find_revivals(
+            hits, idle, done.errors, ends, calls, batch.places, patience
+        )
+        targets = batch.summed(
+            torch.ops.torchpq._aim_codewords(
+                means, is_dead, candidates, batch.summed(errors), done.inputs
+            )
+        )
+        moved = torch.ops.torchpq._move_codewords(
+            values.float(), targets, counts, hits, aged, is_dead, has_rows, *rule
+        )
+        moved = *moved, calls + has_rows[:1].long()
+    for old, new in zip((values, counts, idle, calls), moved, strict=True):
         old.copy_(new)
-    learned.calls.add_(has_rows[0].long())
 
 
 def start_codebook(
@@ -114,7 +123,7 @@ def start_codebook(
     """
     if len(rows) == 0:  # it learns as a rank with a masked row
         rows, is_usable = rows.new_zeros(1, rows.size(1)), is_usable.new_zeros(1)
-    (stages, groups, k), batch = learned.counts.shape, Batch(is_usable, 1, 1, group)
+    (stages, groups, k), batch = learned.counts.shape, Batch(is_usable.cumsum(0), 1, 1, group)
     rows, turns = usable_rows(rows, is_usable), torch.arange(k, device=rows.device)
     for stage in range(stages):
         seen = as_seen(rows, groups, is_cosine)

@@ -27,6 +27,12 @@ class Stages(NamedTuple):
     is_usable: Tensor  # [N]: neither masked nor infinite in length
 
 
+class Summary(NamedTuple):
+    ends: Tensor  # [N]: how many of the rows up to each are usable
+    loss: Tensor  # the weighted mean of the squared errors
+    rate: Tensor  # what turns the slope into that loss's gradient
+
+
 def quantize(
     rows: Tensor, codebooks: Tensor, mask: Tensor | None, is_cosine: bool, keeps_inputs: bool
 ) -> Stages:
@@ -40,6 +46,11 @@ def quantize(
         )
     )
     return Stages(quantized, indices, clusters, errors, inputs, slope, is_usable)
+
+
+def summarize(done: Stages, dim: int, weight: float) -> Summary:
+    ends, loss, rate = torch.ops.torchpq._summarize_stages(done.errors, done.is_usable, dim, weight)
+    return Summary(ends, loss, rate)
 
 
 def as_seen(rows: Tensor, groups: int, is_cosine: bool) -> Tensor:
@@ -57,21 +68,21 @@ def output_and_loss(
     codebooks: Tensor,
     mask: Tensor | None,
     stages: tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor],
+    summary: tuple[Tensor, Tensor, Tensor],
     is_cosine: bool,
     commitment: float,
-    pulls_codewords: bool,
 ) -> tuple[Tensor, Tensor]:
     """Both are differentiable: the output, in the dtype of ``rows``, straight through."""
     done = Stages(*stages)  # a trace drops the names
-    count = done.is_usable.sum().clamp_min(1) * (codebooks.size(0) * rows.size(1))
-    loss = done.errors.sum() * (commitment + float(pulls_codewords)) / count
+    _, loss, rate = summary
     quantized = done.quantized.to(rows.dtype)
     if not is_tracked([rows, codebooks]):
         return quantized, loss
     if not torch.jit.is_scripting():  # noqa: SIM102  (a script skips only a branch of its own)
         if not (is_cosine or codebooks.requires_grad) and is_ordinary():
-            loss = _Committing.apply(rows, [loss], done, 2 * commitment / count)
+            loss = _Committing.apply(rows, [loss], done, rate)
             return _PassingThrough.apply(rows, [quantized], mask), loss
+    count = done.is_usable.sum().clamp_min(1) * (codebooks.size(0) * rows.size(1))
     again = _squared_errors(rows, codebooks, done, is_cosine, commitment) / count
     through = rows - rows.detach()
     if mask is not None:
@@ -114,16 +125,14 @@ class _Committing(torch.autograd.Function):
     """Under l2 the loss is a quadratic in each row, whose slope the op has summed already."""
 
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, result: list[Tensor], done: Stages, factor: Tensor
-    ) -> Tensor:
-        ctx.save_for_backward(rows, done.slope, done.is_usable, factor)
-        ctx.stages = len(done.errors)
+    def forward(ctx: Any, rows: Tensor, result: list[Tensor], done: Stages, rate: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, done.slope, done.is_usable, rate)
+        ctx.stages = done.errors.size(0)
         return result[0]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        rows, slope, is_usable, factor = ctx.saved_tensors
+        rows, slope, is_usable, rate = ctx.saved_tensors
         if torch.is_grad_enabled():
             slope = slope + ctx.stages * usable_rows(rows - rows.detach(), is_usable)
-        return slope * (upstream * factor), None, None, None
+        return slope * (upstream * rate), None, None, None

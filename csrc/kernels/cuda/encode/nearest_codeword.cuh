@@ -4,25 +4,13 @@
 // cannot tell from the best, which is mostly one.
 #pragma once
 
+#include "kernels/cuda/encode/labels.cuh"
 #include "kernels/cuda/keys.cuh"
 #include "kernels/cuda/rounding.cuh"
 #include "kernels/cuda/scoring.cuh"
 #include "kernels/cuda/tensor_cores.cuh"
 
 namespace torchpq::cuda {
-
-// Indices as they are written: bytes for 8-bit codes, else int32.
-struct Labels {
-  void* data;  // (rows, m)
-  bool bytes;
-
-  __device__ void set(int64_t place, uint32_t label) const {
-    if (bytes)
-      static_cast<uint8_t*>(data)[place] = static_cast<uint8_t>(label);
-    else
-      static_cast<uint32_t*>(data)[place] = label;
-  }
-};
 
 struct Encoding {
   static constexpr int kThreads = 256, kWarps = kThreads / kWarp;
