@@ -8,6 +8,7 @@ import inspect
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from itertools import pairwise
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import measure
 
@@ -37,6 +39,8 @@ SMOL_LM2_135M = {
     "num_key_value_heads": 3,
     "vocab_size": 49_152,
 }
+# Without cuDNN, whose steps are slower here, as each has a new length.
+STOCK_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # The model, and each batch and context. The stock cache of the GPU's last takes 128 GiB.
 STEP_WORK = {
     "cuda": (LLAMA_3_8B, [(1, 32_768), (8, 2048), (8, 8192), (8, 32_768), (32, 32_768)]),
@@ -95,17 +99,14 @@ def generate(device: str) -> Iterator[tuple[str, Result]]:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     codec = fit_kv_codec(model, torch.randint(config.vocab_size, (512,)))
     for batch, tokens in loads:
-        points = {}
-        for attention, make in (
-            ("sdpa", transformers.DynamicCache),
-            ("torchpq", partial(PQCache, codec, max_length=tokens + 64)),
-        ):
-            model.set_attn_implementation(attention)
-            try:
-                points[attention] = {"ms": 1e3 * _step_seconds(model, make(), batch, tokens)}
-            except torch.OutOfMemoryError:
-                if attention == "torchpq":
-                    raise
+        model.set_attn_implementation("torchpq")
+        cache = PQCache(codec, max_length=tokens + 64)
+        points = {"torchpq": {"ms": 1e3 * _step_seconds(model, cache, batch, tokens)}}
+        del cache
+        model.set_attn_implementation("sdpa")
+        with suppress(torch.OutOfMemoryError), sdpa_kernel(STOCK_KERNELS):
+            seconds = _step_seconds(model, transformers.DynamicCache(), batch, tokens)
+            points["sdpa"] = {"ms": 1e3 * seconds}
         note = "" if "sdpa" in points else "the stock cache does not fit"
         yield f"generate {batch} x {tokens}", {"points": points, "note": note}
 

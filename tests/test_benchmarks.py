@@ -112,7 +112,7 @@ def test_generate_is_timed_with_both_caches(run, device, monkeypatch):
     sizes = dict.fromkeys(kv_cache.LLAMA_3_8B, 2) | {"hidden_size": 16, "vocab_size": 50}
     monkeypatch.setitem(kv_cache.STEP_WORK, device, (sizes, [(2, 100)]))
     status, results = run("generate")
-    assert (status, list(results["generate 2 x 100"]["points"])) == (0, ["sdpa", "torchpq"])
+    assert (status, list(results["generate 2 x 100"]["points"])) == (0, ["torchpq", "sdpa"])
 
 
 def test_a_name_selects_no_longer_number():

@@ -11,13 +11,13 @@ forced = SimpleNamespace(scan="fastest")
 
 @contextmanager
 def cuda_scan(name):
+    before, forced.scan = forced.scan, name
     _C.use_cuda_scan(getattr(_C.CudaScan, name))
-    forced.scan = name
     try:
         yield
     finally:
-        forced.scan = "fastest"
-        _C.use_cuda_scan(_C.CudaScan.fastest)
+        forced.scan = before
+        _C.use_cuda_scan(getattr(_C.CudaScan, before))
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 import torchpq
 from ops import cuda_filters as filtered
 from ops import test_codec as codec
+from ops import test_cuda_hard_data as hard
 from ops import test_hamming as hamming
 from ops import test_refine as refine
 from ops import test_rows as rows
@@ -91,7 +92,7 @@ searches(
 )
 searches("bounded", EVERY, Search(2000, 60_001, 8, 4, data="normal"), shows=["sampled"])
 searches("bounded", ["pq_search"], Search(70, 20_001, 16, 2, k=1000), shows=["rescored_by_table"])
-handed_back = [Search(40, 9001, 8, 4, data=kind) for kind in ("equal_rows", "nan")]
+handed_back = [Search(40, 9001, 8, 4, data=kind, mask="half") for kind in ("equal_rows", "nan")]
 searches("bounded", EVERY, *handed_back, shows=["fell_back"])
 searches("bounded", ["ivfpq_search"], Search(4, 9001, 4, 4, lists=33_000, nprobe=99))
 # Each scorer of the exact scan, and each way to select.
@@ -158,13 +159,19 @@ for kind in ROWS[2:]:
         check_index_search,
         kind,
         "flat",
-        Search(9, 9001, 4, 1, data="zeros"),
+        Search(9, 9001, 4, 1, data="zeros", mask="half"),
         "l2",
         shows=["fell_back"],
     )
 for metric in ("l2", "ip"):
     for m, dsub in ((17, 4), (40, 8)):
         path("exact", check_search, "knn", Search(70, 3001, m, dsub), metric, shows=["tiled"])
+for kind in ROWS[:2]:
+    path("bounded", hard.check_far_groups, kind, "flat", 40, shows=["zones"])
+path("bounded", hard.check_far_groups, "points", "inverted", 40, shows=["list_centres"])
+path("integer", hard.check_far_groups, "scalar8", "inverted", 40, shows=["zones"])
+path("integer", hard.check_equal_rows, "scalar8", 33, "scale", shows=["suspects"])
+path("bounded", hard.check_equal_rows, "pq", 8, None, shows=["suspects"])
 # Filters, in each scan.
 for scan, kinds in (("exact", KINDS), ("bounded", KINDS), ("integer", ["scalar8", "scalar4"])):
     for kind, lists in (shape for shape in SHAPES if shape[0] in kinds):

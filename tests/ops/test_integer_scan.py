@@ -67,7 +67,7 @@ def test_the_bound_rules_most_rows_out(metric):
 
 
 def test_masses_of_ties_go_to_the_exact_scan():
-    case = Search(5, 30_001, 8, 4, data="zeros")
+    case = Search(5, 30_001, 8, 4, data="zeros", mask="half")
     assert check("scalar8", "flat", case, "l2")["fell_back"] == case.q
 
 

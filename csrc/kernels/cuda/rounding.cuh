@@ -15,6 +15,10 @@ __device__ inline float quick_sqrt(float value) {
   return value;
 }
 
+__device__ inline float median(float a, float b, float c) {
+  return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c));
+}
+
 // The power of two that brings `largest` to just under 2^exponent.
 __device__ inline float scale_to(float largest, int exponent) {
   if (!(largest > 0 && largest <= FLT_MAX)) return 1;

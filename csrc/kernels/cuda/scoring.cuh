@@ -102,12 +102,14 @@ __device__ void score_codewords(const Query& query, int dim, int dsub, const Cod
 #pragma unroll 1
   for (int offset = 0; offset < dsub; offset += kWidth) {
     Piece<float, kWidth> pieces[kCount];
+#pragma unroll
     for (int i = 0; i < kCount; ++i) pieces[i] = load_piece<kWidth>(codeword(i) + offset);
     auto own = load_piece<kWidth>(query.values + dim + offset);
     if (kMetric == Metric::kL2 && query.centroid != nullptr) {
       const auto centroid = load_piece<kWidth>(query.centroid + dim + offset);
       for (int j = 0; j < kWidth; ++j) own.values[j] -= centroid[j];
     }
+#pragma unroll
     for (int i = 0; i < kCount; ++i) {
       for (int j = 0; j < kWidth; ++j) sums[i] = add_term(sums[i], kMetric, own[j], pieces[i][j]);
     }

@@ -79,9 +79,10 @@ class PlainTable {
   }
 };
 
-// The layout (m / 32, 256, 32), in shared memory, gives each sub-quantizer its own bank. Lane l
-// takes sub-quantizers in the order j ^ l, so lookups never conflict. A pairwise sum is the same in
-// every such order, so equal rows still get equal bits.
+// The layout (m / 32, 256, 32), in shared memory, gives each sub-quantizer its own bank. Lanes l
+// and l + 16 share their two rows: each reads 16 of every 32 codes of both, so that a load takes
+// whole sectors. A lane takes its sub-quantizers in the order j ^ l, so lookups never conflict. A
+// pairwise sum is the same in every such order, so equal rows still get equal bits.
 class BankedTable : PlainTable {
  public:
   using PlainTable::entries;
@@ -92,32 +93,44 @@ class BankedTable : PlainTable {
            book.dsub <= kShortCodeword;
   }
 
-  __device__ void build(const Query& query, float* table) const {
+  __device__ __forceinline__ void build(const Query& query, float* table) const {
+    // With a constant length, the codewords' offsets are part of the instructions.
+    if (fours_ && dsub_ == 4 && query.metric == Metric::kL2)
+      return build<4, Metric::kL2>(query, 4, table);
     with_width(fours_, [&](auto width) {
-      with_metric(query.metric, [&](auto metric) { build<width, metric>(query, table); });
+      with_metric(query.metric, [&](auto metric) { build<width, metric>(query, dsub_, table); });
     });
   }
 
-  __device__ static float look_up(const float* table, const Codes& codes, int64_t row) {
+  // By a whole warp.
+  __device__ static float look_up(const float* table, const Codes& codes, uint32_t row) {
+    constexpr int kHalf = kWarp / 2;
     const int lane = lane_id();
-    const auto* vectors = reinterpret_cast<const uint4*>(codes.data + codes.start_of(row));
+    const auto half_of = [&](int holder) {
+      const uint8_t* whole = codes.data + codes.start_of(__shfl_sync(kAllLanes, row, holder));
+      return reinterpret_cast<const uint4*>(whole) + lane / kHalf;
+    };
+    const uint4* halves[] = {half_of(lane % kHalf), half_of(lane | kHalf)};
     float total = 0;
 #pragma unroll 1
     for (int block = 0; block < codes.m / kWarp; ++block) {
-      const auto half = [&](int which) {
-        uint4 v = load_past_l1(vectors + 2 * block + (which ^ lane / 16));
-        if (lane & 8) v = {v.z, v.w, v.x, v.y};
-        return lane & 4 ? uint4{v.y, v.x, v.w, v.z} : v;
-      };
-      const uint4 front = half(0), back = half(1);
-      const uint32_t words[] = {front.x, front.y, front.z, front.w, back.x, back.y, back.z, back.w};
-      // One dot product picks a code from its word and turns it into an address.
       const uint32_t own_bank = shared_address(table + block * kCodes * kWarp + lane);
-      const auto entry = [&](int j) {
-        const uint32_t address = __dp4a(words[j / 4], 128u << (j ^ lane) % 4 * 8, own_bank ^ j * 4);
-        return *static_cast<const float*>(__cvta_shared_to_generic(address));
+      const auto sum_of = [&](uint4 v) {
+        if (lane & 8) v = {v.z, v.w, v.x, v.y};
+        if (lane & 4) v = {v.y, v.x, v.w, v.z};
+        const uint32_t words[] = {v.x, v.y, v.z, v.w};
+        // One dot product picks a code from its word and turns it into an address.
+        return pairwise_sum<kHalf>(0, [&](int j) {
+          const uint32_t address =
+              __dp4a(words[j / 4], 128u << (j ^ lane) % 4 * 8, own_bank ^ j * 4);
+          return *static_cast<const float*>(__cvta_shared_to_generic(address));
+        });
       };
-      total += pairwise_sum<kWarp>(0, entry);
+      const uint4 of_low = load_past_l1(halves[0] + 2 * block),
+                  of_high = load_past_l1(halves[1] + 2 * block);
+      const float low = sum_of(of_low), high = sum_of(of_high);
+      total += (lane < kHalf ? low : high) +
+               __shfl_xor_sync(kAllLanes, lane < kHalf ? high : low, kHalf);
     }
     return total;
   }
@@ -137,24 +150,25 @@ class BankedTable : PlainTable {
   // A warp takes 8 sub-quantizers by 32 codes: fewer would crowd the banks, more would split
   // sectors.
   template <int kWidth, Metric kMetric>
-  __device__ void build(const Query& query, float* table) const {
+  __device__ __forceinline__ void build(const Query& query, int dsub, float* table) const {
 #pragma unroll 1
     for (int unit = warp_id(); unit < static_cast<int>(entries_) / kRun;
          unit += blockDim.x / kWarp) {
       const int sub = unit / 8 * 8 + lane_id() / 4, first = unit % 8 * kWarp + lane_id() % 4;
       // Neighbours start in different halves of their cache lines, which are different banks.
       const int skew = sub & 1 ? 4 : 0;
-      const float* own = codebook_ + static_cast<uint32_t>((sub * kCodes + first) * dsub_);
-      const float* codewords[] = {own + static_cast<uint32_t>(skew * dsub_),
-                                  own + static_cast<uint32_t>((4 - skew) * dsub_)};
+      const float* own = codebook_ + static_cast<uint32_t>((sub * kCodes + first) * dsub);
+      const float* codewords[] = {own + static_cast<uint32_t>(skew * dsub),
+                                  own + static_cast<uint32_t>((4 - skew) * dsub)};
       float sums[kPerLane] = {};
       score_codewords<kWidth, kMetric>(
-          query, sub * dsub_, dsub_,
+          query, sub * dsub, dsub,
           [&](int i) {
-            return codewords[i % 2] + uint64_t{i / 2 * 8u} * static_cast<uint32_t>(dsub_);
+            return codewords[i % 2] + uint64_t{i / 2 * 8u} * static_cast<uint32_t>(dsub);
           },
           sums);
       float* entries = table + (sub / kWarp * kCodes + first) * kWarp + sub % kWarp;
+#pragma unroll
       for (int i = 0; i < kPerLane; ++i)
         entries[(i / 2 * 8 + (i % 2 ? 4 - skew : skew)) * kWarp] = sums[i];
     }

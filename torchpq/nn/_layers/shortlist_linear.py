@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchpq._arguments import as_id_set, as_tensor, check_device, check_width
 from torchpq._inputs import chunk_rows
 from torchpq._kmeans import seeded
+from torchpq._ops import shortlist  # noqa: F401  (declares the ops)
 from torchpq.nn._fitting import random_rotation
 from torchpq.nn._layers.replacing import check_plain_layer
 from torchpq.nn._layers.row_logits import is_read_in_place, row_logits, wants_gradient

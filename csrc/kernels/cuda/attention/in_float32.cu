@@ -59,7 +59,7 @@ __device__ float weigh(float logit, Mass& mass, float (&sums)[kChannelsInLane]) 
 
 // Codewords and queries are read in pieces of kWidth floats.
 template <int kWidth>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 3)
     attend_in_float32_kernel(const __grid_constant__ PqAttention args, const float* all_queries,
                              Side keys, Side values, const __grid_constant__ Splits splits,
                              int64_t tasks) {

@@ -10,7 +10,8 @@ constexpr int kWarps = 4;
 constexpr int kQueriesTogether = 8 * kWarp;
 
 // Most filters that pass few rows ask for an equal value, such as a tenant. A bitmap of the hashes
-// of a run's values rules most queries out, 32 at a time, and the hashes point to the rows.
+// of a run's values rules most queries out, 32 at a time, and the values stay in registers for
+// the others.
 class Sketch {
  public:
   const bool applies;
@@ -23,22 +24,22 @@ class Sketch {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < RowRun::kPerLane; ++i) {
-      hashes_[i] = hash_of(__ldg(static_cast<const int64_t*>(test.column) + run.rows[i]));
-      atomicOr(words() + hashes_[i] / 32, 1u << hashes_[i] % 32);
+      values_[i] = __ldg(static_cast<const int64_t*>(test.column) + run.rows[i]);
+      atomicOr(words() + hash_of(values_[i]) / 32, 1u << hash_of(values_[i]) % 32);
     }
     __syncwarp();
   }
 
-  __device__ uint32_t hash_for(int query) const {
-    return hash_of(*test_.values_of<int64_t>(query));
+  __device__ int64_t value_for(int query) const { return *test_.values_of<int64_t>(query); }
+  __device__ static bool may_have(int64_t value) {
+    return words()[hash_of(value) / 32] >> hash_of(value) % 32 & 1;
   }
-  __device__ static bool has(uint32_t hash) { return words()[hash / 32] >> hash % 32 & 1; }
 
   // A bit for each of the lane's rows.
-  __device__ uint32_t rows_with(uint32_t hash) const {
+  __device__ uint32_t rows_with(int64_t value) const {
     uint32_t bits = 0;
 #pragma unroll
-    for (int i = 0; i < RowRun::kPerLane; ++i) bits |= hashes_[i] == hash ? 1u << i : 0;
+    for (int i = 0; i < RowRun::kPerLane; ++i) bits |= values_[i] == value ? 1u << i : 0;
     return bits;
   }
 
@@ -54,7 +55,7 @@ class Sketch {
   }
 
   const RowTest& test_;
-  uint32_t hashes_[RowRun::kPerLane];
+  int64_t values_[RowRun::kPerLane];
 };
 
 // Pairs of a query and a row of one list that may pass. A lane tests, counts and gathers each, so
@@ -121,20 +122,22 @@ class Suspects {
 // Goes through the queries of the lanes that are `wanted`.
 __device__ void count_run(const Problem& problem, const Census& census, const RowRun& run,
                           const Sketch& sketch, int lane_query, bool wanted, Suspects& suspects) {
-  const uint32_t hash = wanted && sketch.applies ? sketch.hash_for(lane_query) : 0;
+  const int64_t value = wanted && sketch.applies ? sketch.value_for(lane_query) : 0;
+  const Conditions untested = problem.conditions.first(census.counted).after(sketch.applies);
   const bool gathers = wanted && problem.has_gathered(lane_query);
-  wanted = (census.passing != nullptr ? wanted : gathers) && (!sketch.applies || Sketch::has(hash));
+  wanted = (census.passing != nullptr ? wanted : gathers) &&
+           (!sketch.applies || Sketch::may_have(value));
   const unsigned gathering = __ballot_sync(kAllLanes, gathers);
   unsigned own_total = 0;
 #pragma unroll 1
   for (unsigned lanes = __ballot_sync(kAllLanes, wanted); lanes != 0; lanes &= lanes - 1) {
     const int lane = __ffs(lanes) - 1, query = lane_query - lane_id() + lane;
     uint32_t chosen = run.alive;
-    if (sketch.applies) chosen &= sketch.rows_with(__shfl_sync(kAllLanes, hash, lane));
+    if (sketch.applies) chosen &= sketch.rows_with(__shfl_sync(kAllLanes, value, lane));
     const unsigned most = gathering >> lane & 1 ? Suspects::kMostOfRun : 0;
     unsigned total = RowRun::count(chosen);
-    if (total > most / 4) {
-      chosen = problem.conditions.first(census.counted).passing(query, run.rows, chosen);
+    if (total > most / 4 && untested.count > 0) {
+      chosen = untested.passing(query, run.rows, chosen);
       total = RowRun::count(chosen);
     }
     if (total <= most) {
@@ -150,7 +153,7 @@ __device__ void count_run(const Problem& problem, const Census& census, const Ro
 }
 
 // `parts` blocks share a list. Its units of work are runs by groups of queries.
-__global__ void __launch_bounds__(kWarps* kWarp, 7)
+__global__ void __launch_bounds__(kWarps* kWarp, 5)
     census_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Census census,
                   int round, int parts) {
   const int list = blockIdx.x / parts, queries = static_cast<int>(problem.queries);

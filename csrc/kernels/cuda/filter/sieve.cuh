@@ -26,6 +26,14 @@ struct Sieve {
     return {bits, static_cast<int>(through) - __popc(bits), static_cast<int>(total)};
   }
 
+  // So that the passing rows arrive while the scorer enters their list.
+  template <class Scorer>
+  __device__ void send_for(int64_t first, const Scorer& scorer) const {
+#pragma unroll 1
+    for (uint32_t left = bits; left != 0; left &= left - 1)
+      scorer.send_for(static_cast<uint32_t>(first) + offset(__ffs(left) - 1));
+  }
+
   // Queues passing rows from the `done`-th on, and counts them. `first` starts the stretch.
   __device__ int fill(const Lists& lists, int64_t first, int done, uint32_t* queue) const {
     int place = before - done;

@@ -19,7 +19,6 @@ struct Standing {
   Key least_end;    // of its best nprobe lists
   Key counted_end;  // of the lists whose rows are counted
   int64_t wanted;   // rows that must pass
-  int counted;      // lists
   bool is_done;
 };
 
@@ -49,7 +48,7 @@ struct Walk {
     return shared_passing != nullptr ? shared_passing[list] : held(list);
   }
 
-  // By the whole block, like the next two.
+  // By the whole block, like the next three.
   __device__ Key end_of_best(int64_t count) const {
     return count >= lists() ? Ranking::kAll : ranking().end_at(count, [](int) { return 1; });
   }
@@ -62,6 +61,15 @@ struct Walk {
     int64_t barred = 0;
     for (int64_t i = threadIdx.x; i < exclusion.width; i += blockDim.x) barred += ids[i] >= 0;
     return max(rows, problem.results.k + sum_through_thread(barred).total);
+  }
+
+  // Of the lists in which `wanted` rows will pass, if `passed` did in those up to `end`. The best
+  // lists tend to be the longest, so it goes by their rows.
+  __device__ Key likely_end(Key end, int64_t passed, int64_t wanted) const {
+    const auto weight = [&](int list) { return held(list); };
+    const float rows = 1.25f * ranking().weigh(end, weight) * wanted / passed;
+    return rows < whole.rows ? max(end, ranking().end_at(static_cast<int64_t>(rows), weight))
+                             : Ranking::kAll;
   }
 
   // Lists where nothing passes are left out.
@@ -97,14 +105,12 @@ __global__ void __launch_bounds__(Ranking::kThreads)
   bool takes_gathered = false;
   if (walk.standings != nullptr) {
     const int64_t rows = ranking.weigh(now.counted_end, passing);
-    now.is_done = rows >= now.wanted || now.counted == walk.lists();
+    now.is_done = rows >= now.wanted || now.counted_end == Ranking::kAll;
     if (!now.is_done) {
-      const float guess =
-          now.counted == 0 ? 2.f * walk.whole.nprobe : 1.25f * now.counted * now.wanted / rows;
-      now.counted =
-          round < kRounds && guess + 8 < walk.lists() ? static_cast<int>(guess) + 8 : walk.lists();
       const Key begin = now.counted_end;
-      now.counted_end = walk.end_of_best(now.counted);
+      now.counted_end = round == 1        ? walk.end_of_best(2 * walk.whole.nprobe + 8)
+                        : round < kRounds ? walk.likely_end(begin, rows, now.wanted)
+                                          : Ranking::kAll;
       ranking.for_lists(begin, now.counted_end, [&](int list) {
         walk.rounds[list * walk.problem.queries + blockIdx.x] = round;
       });

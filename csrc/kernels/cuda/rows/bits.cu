@@ -65,7 +65,7 @@ struct BinaryRows {
   };
 
   __device__ void open() { codes.open(); }
-  __device__ void share_table(uint4*) {}
+  __device__ void enter(int, uint4*, bool) {}
   __device__ void prefetch(int row) const { prefetch_line(codes.row(row)); }
 
   template <class Body>
@@ -126,6 +126,8 @@ struct BinaryQueries {
   int64_t steps;
 
   HammingBound bound() const { return {static_cast<uint32_t>(steps * BinaryRows::kStepBits)}; }
+
+  static Problem in_zones(const Problem& problem) { return problem; }
 
   void prepare(CudaContext& context, const Problem& batch, int64_t first_query,
                const Workspace& workspace) const {

@@ -45,7 +45,7 @@ class PointRows {
   }
 
   __device__ void open() { narrowing_.open(); }
-  __device__ void share_table(uint4*) {}
+  __device__ void enter(int list, uint4*, bool) { narrowing_.enter(list); }
   __device__ void prefetch(int) const {}
 
   template <class Body>
@@ -133,9 +133,13 @@ struct PointKind {
     with_direct_scorer([&](const auto& scorer) { body(costs, scorer); });
   }
 
-  void with_estimates(const BoundedPlan&, const auto& body) const {
-    const Sample sample{points, job.problem.lists.rows, queries.dim};
-    NarrowedQueries narrowed{queries, measure_frame(job.context, sample, padding)};
+  void with_estimates(const BoundedPlan& plan, const auto& body) const {
+    const Lists& lists = job.problem.lists;
+    NarrowedQueries narrowed(job, plan, queries, {points, lists.rows, queries.dim}, padding);
+    const int64_t centre_values = lists.count * narrowed.frame.positions;
+    if (lists.count > 1 && centre_values <= kScratchLimit / 64 &&
+        affords(plan.cycles, centre_values))
+      narrowed.frame = centred_on_lists(job.context, narrowed.frame, points, lists);
     with_elements(points, [&](const auto* data) {
       if (origin) narrowed.lengths = measure_rows(job, PointScorer(*origin, data, is_cached));
     });

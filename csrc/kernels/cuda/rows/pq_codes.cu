@@ -80,12 +80,13 @@ struct TableScorer : Scorer {
   __device__ float* entries() const { return dynamic_shared<float>() + first_entry; }
 
   // No further than the L2 cache: L1 barely holds the codebook.
+  __device__ void send_for(uint32_t row) const { prefetch_to_l2(codes.data + codes.start_of(row)); }
   __device__ void prefetch(RowRange rows) const {
     const int64_t byte = rows.begin * codes.bytes + 128 * threadIdx.x;
     if (byte < rows.end * codes.bytes) prefetch_to_l2(codes.data + byte);
   }
 
-  __device__ void enter(int64_t query, int list, bool new_query) {
+  __device__ __forceinline__ void enter(int64_t query, int list, bool new_query) {
     Query own = queries.at(query, list);
     if (queries.metric == Metric::kIp && own.centroid) {
       const float* centroid = own.centroid;
@@ -97,9 +98,7 @@ struct TableScorer : Scorer {
     __syncthreads();
   }
 
-  // A warp goes through its rows from the last, one at a time, so it asks for the next ones early.
   __device__ Grade grade(int64_t, int, uint32_t row, int) const {
-    prefetch_to_l2(codes.data + codes.start_of(row - min(row, blockDim.x)));
     return queries.grade(centroid_score + Table::look_up(entries(), codes, row));
   }
 };
@@ -143,17 +142,19 @@ __global__ void narrow_codebook_kernel(const __grid_constant__ Codebook book,
                                        const __grid_constant__ Frame frame, int piece,
                                        __half* table) {
   const float scale = frame.find_scale();
-  const int index = static_cast<int>(grid_thread()), entry = index / piece;
+  const int blocks = gridDim.x / frame.centres, zone = blockIdx.x / blocks;
+  const int index = blockIdx.x % blocks * blockDim.x + threadIdx.x, entry = index / piece;
   const int position = (entry >> layout.bits) * piece + index % piece,
             dim = frame.padding.source(position);
   float value = 0;
   if (dim >= 0) {
     const int dsub = static_cast<int>(book.dsub), sub = dim / dsub;
     const int code = entry >> sub % layout.merged * (layout.bits / layout.merged) & (book.ksub - 1);
-    value =
-        (book.data[(sub * book.ksub + code) * dsub + dim % dsub] - frame.centre[position]) * scale;
+    value = (book.data[(sub * book.ksub + code) * dsub + dim % dsub] -
+             frame.centre_of(zone)[position]) *
+            scale;
   }
-  table[index] = __float2half_rn(value);
+  table[grid_thread()] = __float2half_rn(value);
 }
 
 // An unsigned type of this size.
@@ -162,7 +163,8 @@ using Bytes =
     std::tuple_element_t<std::countr_zero<unsigned>(kBytes),
                          std::tuple<uint8_t, uint16_t, uint32_t, unsigned long long, uint4>>;
 
-// Decodes codes for the tensor cores. The table is (pieces a row, 2^bits, piece).
+// Decodes codes for the tensor cores. Each centre of the frame has a table (pieces a row, 2^bits,
+// piece).
 class CodeRows {
  public:
   // Launches the kernel that makes the table: the codebook in the frame, as float16.
@@ -174,19 +176,24 @@ class CodeRows {
         piece_(layout.piece()),
         by_pieces_(layout.padding.padded_width / piece_),
         in_bytes_(layout.in_bytes(codes, piece_)),
-        table_chunks_(static_cast<int>(layout.table_bytes() / 16)) {
-    const int64_t halves = layout.table_bytes() / sizeof(__half);
-    auto* table = context.scratch<__half>(halves);
-    table_ = reinterpret_cast<const uint4*>(table);
+        table_chunks_(static_cast<int>(layout.table_bytes() / 16)),
+        is_zoned_(frame.centres > 1) {
+    const int64_t halves = frame.centres * layout.table_bytes() / sizeof(__half);
+    auto* tables = context.scratch<__half>(halves);
+    table_ = tables_ = reinterpret_cast<const uint4*>(tables);
     launch(context, narrow_codebook_kernel, thread_each(halves), book, layout, frame, piece_,
-           table);
+           tables);
   }
 
   __device__ void open() { codes_.open(); }
-  __device__ void share_table(uint4* memory) {
-    for (int i = threadIdx.x; i < table_chunks_; i += blockDim.x) memory[i] = table_[i];
-    table_ = memory;
+
+  __device__ void enter(int list, uint4* memory, bool is_first) {
+    const uint4* own = tables_ + (is_zoned_ ? list * table_chunks_ : 0);
+    table_ = memory != nullptr ? memory : own;
+    if (memory == nullptr || !(is_first || is_zoned_)) return;
+    for (int i = threadIdx.x; i < table_chunks_; i += blockDim.x) memory[i] = own[i];
   }
+
   __device__ void prefetch(int row) const { prefetch_line(codes_.data + codes_.start_of(row)); }
 
   template <class Body>
@@ -252,7 +259,9 @@ class CodeRows {
   Divider by_pieces_;
   bool in_bytes_;
   int table_chunks_;
-  const uint4* table_;
+  bool is_zoned_;
+  const uint4* tables_;
+  const uint4* table_;  // the item's
 };
 
 struct CodeKind {
@@ -299,7 +308,7 @@ struct CodeKind {
 
   void with_estimates(const BoundedPlan& plan, const auto& body) const {
     const Sample sample{{book.data, Dtype::kFloat32}, book.ksub, static_cast<int>(book.dsub)};
-    NarrowedQueries narrowed{queries, measure_frame(job.context, sample, layout.padding)};
+    NarrowedQueries narrowed(job, plan, queries, sample, layout.padding, layout.table_bytes());
     const CodeRows rows(job.context, book, codes, layout, narrowed.frame);
     with_maker(by_table, [&](const auto& scorer_of) {
       if (origin) narrowed.lengths = measure_rows(job, scorer_of(*origin));
@@ -322,10 +331,14 @@ struct CodeKind {
   RowCosts codeword_costs() const {
     const int64_t steps = layout.padding.steps();
     const double row = 4 + book.m / 2.0 + book.dim() * (book.dsub % 4 == 0 ? 0.25 : 0.6);
+    // A table beyond the L1 cache is slow to decode from. With lists that evens out, as the exact
+    // scan's price ignores that the long ones are probed most.
+    const bool is_slow =
+        job.problem.lists.flat() && layout.table_bytes() > job.device.block_shared_bytes;
     return {.exact_row = row,
             .exact_list = 100,
             .rescore_row = row,
-            .decode_row = 2 + 3.0 * steps,
+            .decode_row = 2 + (is_slow ? 7.0 : 3.0) * steps,
             .steps = steps,
             .vector_per_pair = queries.vector_per_pair(job.problem.lists),
             .table_bytes = layout.table_bytes()};
@@ -334,6 +347,7 @@ struct CodeKind {
   RowCosts with_table(RowCosts costs) const {
     costs.adc_bytes = round_up<int64_t>(book.m * book.ksub * sizeof(float), 16);
     const double table = book.ksub * book.dim() / 12.0;
+    costs.adc_cycles = table;
     costs.exact_row = 0.5 + book.m * (banked || book.ksub <= kWarp ? 0.06 : 0.125);
     costs.exact_list = 800 + table / (queries.metric == Metric::kL2 || origin
                                           ? 1

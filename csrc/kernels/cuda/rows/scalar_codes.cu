@@ -19,7 +19,7 @@ class ScalarRows {
         narrowing_(frame) {}
 
   __device__ void open() { narrowing_.open(); }
-  __device__ void share_table(uint4*) {}
+  __device__ void enter(int list, uint4*, bool) { narrowing_.enter(list); }
   __device__ void prefetch(int row) const { prefetch_row(codes_of(row), bytes_); }
 
   template <class Body>
@@ -119,14 +119,13 @@ struct ScalarKind {
               [&](auto bits) { body(costs, ScaledScorer<bits>(queries, stored)); });
   }
 
-  void with_estimates(const BoundedPlan&, const auto& body) const {
+  void with_estimates(const BoundedPlan& plan, const auto& body) const {
     constexpr int64_t kSampled = 256;
     const int64_t rows = job.problem.lists.rows, count = std::min(rows, kSampled);
     float* sample = job.context.scratch<float>(count * queries.dim);
     sq_decode(job.context, {stored, count, rows / count, sample});
-    NarrowedQueries narrowed{
-        queries,
-        measure_frame(job.context, {{sample, Dtype::kFloat32}, count, queries.dim}, padding)};
+    NarrowedQueries narrowed(job, plan, queries, {{sample, Dtype::kFloat32}, count, queries.dim},
+                             padding);
     const auto origin = origin_for(job.context, queries);
     with_bits(stored.format.bits, [&](auto bits) {
       if (origin) narrowed.lengths = measure_rows(job, ScaledScorer<bits>(*origin, stored));

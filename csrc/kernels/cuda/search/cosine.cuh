@@ -30,6 +30,7 @@ struct CosineScorer : Scorer {
     squares.use_shared_from(products.shared_bytes());
   }
 
+  __device__ void send_for(uint32_t row) const { products.send_for(row); }
   __device__ void prefetch(RowRange rows) const { products.prefetch(rows); }
 
   __device__ void enter(int64_t query, int list, bool new_query) {

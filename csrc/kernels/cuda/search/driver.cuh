@@ -9,10 +9,12 @@
 //                                     it leaves to the exact scan, and rival_cycles counts it.
 // An Operand is the queries as the tensor cores take them:
 //   bound()                           the Bound of product_pass.cuh
+//   in_zones(problem)                 the problem, with the queries' zones if it has looked for any
 //   prepare(context, batch, first_query, workspace)  writes a batch's vectors and enters its pairs
 #pragma once
 
 #include "kernels/cuda/filter/filter.cuh"
+#include "kernels/cuda/search/copies.cuh"
 #include "kernels/cuda/search/exact_scan.cuh"
 #include "kernels/cuda/search/query_tile_pass.cuh"
 #include "kernels/cuda/search/rescore.cuh"
@@ -40,7 +42,8 @@ void run_pass(CudaContext& context, const ProductPass& pass, const Rows& rows, c
 template <class Operand, class Rows, class Scorer>
 QueryList bounded_scan(const Job& job, const BoundedPlan& plan, const Operand& queries,
                        const Rows& rows, const Scorer& scorer) {
-  const auto& [context, device, problem] = job;
+  CudaContext& context = job.context;
+  const Problem problem = queries.in_zones(job.problem);
   auto bound = queries.bound();
   tally("bounded");
   tally(plan.query_tiles.capacity > 0 ? "query_tiles" : "row_tiles");
@@ -58,7 +61,8 @@ QueryList bounded_scan(const Job& job, const BoundedPlan& plan, const Operand& q
     run_pass(context, {batch, workspace, false}, rows, bound);
     sift_candidates(context, batch, workspace.candidates);
     rescore(job,
-            {workspace.candidates, batch.queries, first, workspace.thresholds, workspace.unsettled},
+            {workspace.candidates, batch.queries, first, workspace.thresholds, workspace.unsettled,
+             problem.lists.flat()},
             plan.rescoring.cycles, scorer);
     if (is_counting) workspace.tally_batch(context, batch.queries);
   }
@@ -69,10 +73,12 @@ QueryList bounded_scan(const Job& job, const BoundedPlan& plan, const Operand& q
 void order_by_row(const Job& job, const TopK& top);
 
 template <class Kind, class Stored>
-void scan(const Job& job, const Search& args, const Stored& stored) {
+void scan(Job job, const Search& args, const Stored& stored) {
   const Kind kind(job, args, stored);
   QueryList left;
   const auto plan = plan_bounded_scan(job.device, job.problem, kind.costs, kind.rival_cycles);
+  if (affords(plan ? plan->cycles : kind.rival_cycles, 2 * launch_cycles(job.device)))
+    drop_copies(job, stored);
   if (plan) {
     kind.with_estimates(*plan,
                         [&](const auto&... parts) { left = bounded_scan(job, *plan, parts...); });

@@ -41,11 +41,14 @@ ExactScan plan_exact_scan(const Job& job, const RowCosts& costs, QueryList list,
   // A part must repay its start, and discard most of its rows. Lists differ in length, so they are
   // dealt out finer than a flat scan, and split as if each were twice the mean.
   constexpr double kPartCycles = 2500;
-  // Each part builds its own table, and two large ones would halve a multiprocessor's speed.
-  const bool is_sparing = 3 * scorer_bytes > device.block_shared_bytes && problem.queries <= 2;
-  const int block_budget = device.processors * (lists.flat() ? 2
-                                                : is_sparing ? 1
-                                                             : 2 * resident_blocks);
+  // Each part builds its own table, so few rows repay no more than one on each multiprocessor.
+  const double rows_cycles = problem.queries * lists.usual_probes() * lists.mean_rows() *
+                             costs.exact_row / device.processors;
+  const int most_blocks = lists.flat() ? 2 : 2 * resident_blocks;
+  const bool is_sparing = 3 * scorer_bytes > device.block_shared_bytes;
+  const double blocks = is_sparing ? rows_cycles / (3 * costs.adc_cycles) : most_blocks;
+  const int block_budget =
+      device.processors * static_cast<int>(std::clamp<double>(blocks, 1, most_blocks));
   const double shortest = std::ceil((kPartCycles + costs.exact_list) / costs.exact_row);
   const double slices =
       lists.flat() ? lists.rows / shortest : std::ceil(2 * lists.mean_rows() / shortest);

@@ -87,7 +87,7 @@ __device__ void offer_rows(const Problem& problem, int64_t query, const Visit& v
   const int longest = sifts ? Sieve::kPerThread * ExactScan::kThreads : 1 << 30;
   bool is_entered = false;
   const auto enter = [&] {
-    if (picks == nullptr) scorer.prefetch(visit.rows);
+    if (picks == nullptr && !sifts) scorer.prefetch(visit.rows);
     scorer.enter(query, visit.list, new_query);
     is_entered = true, new_query = false;
   };
@@ -96,6 +96,7 @@ __device__ void offer_rows(const Problem& problem, int64_t query, const Visit& v
     const RowRange stretch{first, min(visit.rows.end, first + longest)};
     const Sieve sieve = sifts ? Sieve::of(problem, query, stretch) : Sieve{};
     const int total = sifts ? sieve.total : static_cast<int>(stretch.size());
+    if (sifts && picks == nullptr) sieve.send_for(first, scorer);
     if (!kIsPlain && !is_entered && total > 0) enter();
     for (int done = 0, count; done < total; done += count) {
       uint32_t* queue = dynamic_shared<uint32_t>() + scorer.shared_bytes() / sizeof(uint32_t);
@@ -104,7 +105,9 @@ __device__ void offer_rows(const Problem& problem, int64_t query, const Visit& v
       const auto row_at = [&, row = static_cast<uint32_t>(first)](int i) {
         return sifts || picks ? listed[i] : row + i;
       };
+      // A warp goes through its rows from the last, so it asks for the next ones early.
       const auto grade_at = [&](int i, int lanes) {
+        if (!sifts && i >= ExactScan::kThreads) scorer.send_for(row_at(i - ExactScan::kThreads));
         return scorer.grade(query, visit.list, row_at(i), lanes);
       };
       selection.offer<Scorer::kUnroll>(

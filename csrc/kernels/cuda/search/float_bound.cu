@@ -19,6 +19,7 @@ template <bool kDense>
 struct PairLane {
   const PairPreparation& job;
   Query query;
+  const float* frame_centre;
   float scale;
 
   // Both return whether the bound holds for the pair. `vector` is -1 to store nothing.
@@ -89,8 +90,7 @@ struct PairLane {
       }
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {
-        const auto centre =
-            load_piece<4>(job.frame.centre + first_position(min(first + i, steps - 1)));
+        const auto centre = load_piece<4>(frame_centre + first_position(min(first + i, steps - 1)));
         if (first + i < steps) body(first + i, own[i], centroid[i], centre);
       }
     }
@@ -128,7 +128,9 @@ __global__ void __launch_bounds__(kThreads, 4)
     const int query = by_nprobe.divide(min(first + i, pairs - 1)),
               list = __shfl_sync(kAllLanes, its_list, i),
               place = __shfl_sync(kAllLanes, its_place, i);
-    const PairLane<kDense> lane{job, job.queries.at(query, max(list, 0)), scale};
+    const PairLane<kDense> lane{job,
+                                job.queries.at(query, job.batch.lists.flat() ? 0 : max(list, 0)),
+                                job.frame.centre_of(max(list, 0)), scale};
     float4 terms;
     const bool bounded = job.queries.metric == Metric::kL2
                              ? lane.prepare_l2(place, terms)
@@ -141,6 +143,22 @@ __global__ void __launch_bounds__(kThreads, 4)
 }
 
 }  // namespace
+
+// Each zone decodes all rows again, which only many queries repay.
+NarrowedQueries::NarrowedQueries(const Job& job, const BoundedPlan& plan,
+                                 const FloatQueries& queries, const Sample& sample,
+                                 const Padding& padding, int64_t table_bytes)
+    : queries(queries), frame(measure_frame(job.context, sample, padding)) {
+  const Problem& problem = job.problem;
+  const bool are_many = problem.queries >= Zones::kMost * kQueriesAtOnce;
+  if (!problem.lists.flat() || queries.metric != Metric::kL2 || table_bytes > kScratchLimit / 64 ||
+      !affords(are_many ? plan.cycles : 0, 4 * launch_cycles(job.device))) {
+    return;
+  }
+  const Zones found = find_zones(job.context, queries.values, problem.queries, queries.dim);
+  frame = centred_on_zones(job.context, frame, found, queries.centroids);
+  zones = found.of_vector;
+}
 
 void NarrowedQueries::prepare(CudaContext& context, const Problem& batch, int64_t first_query,
                               const Workspace& workspace) const {

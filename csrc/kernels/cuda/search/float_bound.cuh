@@ -149,7 +149,17 @@ struct FloatBound {
 struct NarrowedQueries {
   FloatQueries queries;
   Frame frame;
-  const float* lengths;  // of the rows, for the cosine
+  const uint8_t* zones = nullptr;  // (queries)
+  const float* lengths = nullptr;  // of the rows, for the cosine
+
+  // Measures the frame. `table_bytes` are those that each of its centres would need.
+  NarrowedQueries(const Job& job, const BoundedPlan& plan, const FloatQueries& queries,
+                  const Sample& sample, const Padding& padding, int64_t table_bytes = 0);
+
+  Problem in_zones(Problem problem) const {
+    if (zones != nullptr) problem.lists.zones = zones, problem.lists.count = Zones::kMost;
+    return problem;
+  }
 
   FloatBound bound() const {
     return {queries.metric, Rounding(frame.positions), lengths, frame.scale};

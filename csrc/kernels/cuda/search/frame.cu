@@ -40,6 +40,37 @@ __global__ void measure_frame_kernel(const __grid_constant__ Sample sample,
   if (lane_id() == 0) frame.centre[position] = centre, frame.spread[position] = spread;
 }
 
+__global__ void centre_on_zones_kernel(const __grid_constant__ Frame frame, const float* common,
+                                       Zones zones, const float* centroid) {
+  const int index = static_cast<int>(grid_thread()), position = index % frame.positions;
+  if (index >= frame.centres * frame.positions) return;
+  const float* leader = zones.leader(index / frame.positions);
+  const int dim = frame.padding.source(position);
+  frame.centre[index] = leader == nullptr || dim < 0
+                            ? common[position]
+                            : leader[dim] - (centroid != nullptr ? centroid[dim] : 0);
+}
+
+// The median of three rows ignores one stray value.
+__global__ void centre_on_lists_kernel(const __grid_constant__ Frame frame, Floats points,
+                                       const __grid_constant__ Lists lists) {
+  const int index = static_cast<int>(grid_thread()), dim = index % frame.positions;
+  if (index >= frame.centres * frame.positions) return;
+  const RowRange rows = lists.rows_of(index / frame.positions);
+  const auto at = [&](int64_t row) { return load_float(points, row * frame.padding.dim + dim); };
+  const float centre =
+      rows.size() > 0 && dim < frame.padding.dim
+          ? median(at(rows.begin), at(rows.begin + rows.size() / 2), at(rows.end - 1))
+          : 0;
+  frame.centre[index] = isfinite(centre) ? centre : 0;
+}
+
+Frame with_room(CudaContext& context, Frame frame, int64_t centres) {
+  frame.centres = static_cast<int>(centres);
+  frame.centre = context.scratch<float>(centres * frame.positions);
+  return frame;
+}
+
 }  // namespace
 
 Frame measure_frame(CudaContext& context, const Sample& sample, const Padding& padding) {
@@ -48,6 +79,23 @@ Frame measure_frame(CudaContext& context, const Sample& sample, const Padding& p
   const Frame frame{padding, positions, memory, memory + positions, memory + 2 * positions};
   launch(context, measure_frame_kernel, thread_each(int64_t{positions} * kWarp), sample, frame);
   return frame;
+}
+
+Frame centred_on_zones(CudaContext& context, const Frame& frame, const Zones& zones,
+                       const float* centroid) {
+  const Frame zoned = with_room(context, frame, Zones::kMost);
+  launch(context, centre_on_zones_kernel, thread_each(Zones::kMost * frame.positions), zoned,
+         frame.centre, zones, centroid);
+  return zoned;
+}
+
+Frame centred_on_lists(CudaContext& context, const Frame& frame, Floats points,
+                       const Lists& lists) {
+  tally("list_centres");
+  const Frame local = with_room(context, frame, lists.count);
+  launch(context, centre_on_lists_kernel, thread_each(lists.count * frame.positions), local, points,
+         lists);
+  return local;
 }
 
 }  // namespace torchpq::cuda

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/rounding.cuh"
 #include "kernels/cuda/search/plan.cuh"
+#include "kernels/cuda/search/zones.cuh"
 #include "kernels/cuda/tensor_cores.cuh"
 
 namespace torchpq::cuda {
@@ -44,9 +45,14 @@ struct Sample {
 struct Frame {
   Padding padding;
   int positions;
-  float* centre;  // (positions), zero at padding
+  float* centre;  // (positions), zero at padding; perhaps one for each list
   float* spread;  // (positions): the largest sampled distance from the centre
   float* scale;   // one power of two, written as queries are narrowed
+  int centres = 1;
+
+  __device__ const float* centre_of(int list) const {
+    return centre + (centres > 1 ? list * positions : 0);
+  }
 
   // Each warp works the scale out for itself. It leaves queries 256 times the rows' range.
   __device__ float find_scale() const {
@@ -59,9 +65,10 @@ struct Frame {
 // Rounds rows to float16 in a frame that has no padding but at its end.
 class Narrowing {
  public:
-  explicit Narrowing(const Frame& frame) : centre_(frame.centre), scale_source_(frame.scale) {}
+  explicit Narrowing(const Frame& frame) : frame_(frame) {}
 
-  __device__ void open() { scale_ = *scale_source_; }
+  __device__ void open() { scale_ = *frame_.scale; }
+  __device__ void enter(int list) { centre_ = frame_.centre_of(list); }
 
   template <class T>
   __device__ uint4 chunk(Four<T> front, Four<T> back, int index) const {
@@ -77,11 +84,18 @@ class Narrowing {
             pack_halves((x[2] - centre.z) * scale_, (x[3] - centre.w) * scale_)};
   }
 
-  const float* centre_;
-  const float* scale_source_;
+  Frame frame_;
+  const float* centre_ = nullptr;
   float scale_ = 0;
 };
 
 Frame measure_frame(CudaContext& context, const Sample& sample, const Padding& padding);
+
+// With a centre for each zone: its leader, less `centroid` unless that is null.
+Frame centred_on_zones(CudaContext& context, const Frame& frame, const Zones& zones,
+                       const float* centroid);
+
+// With a centre among the points of each list, which have no centroid to take off.
+Frame centred_on_lists(CudaContext& context, const Frame& frame, Floats points, const Lists& lists);
 
 }  // namespace torchpq::cuda

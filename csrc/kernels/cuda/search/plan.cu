@@ -85,12 +85,12 @@ std::optional<BoundedPlan> plan_bounded_scan(const Device& device, const Problem
   };
   const double measuring =
       costs.measure_row > 0 ? lists.rows * costs.measure_row + lists.count * costs.exact_list : 0;
-  const double cycles = launches + measuring +
-                        problem.queries * (300 + vector_bytes(lists.usual_probes()) / 8) +
-                        (by_query_tiles ? work.cycles(plan.query_tiles, costs)
-                                        : work.cycles(plan.row_tiles, costs, 0)) +
-                        choose_sample(device, problem, costs, work, plan);
-  if (cycles >= rival_cycles) return std::nullopt;
+  plan.cycles = launches + measuring +
+                problem.queries * (300 + vector_bytes(lists.usual_probes()) / 8) +
+                (by_query_tiles ? work.cycles(plan.query_tiles, costs)
+                                : work.cycles(plan.row_tiles, costs, 0)) +
+                choose_sample(device, problem, costs, work, plan);
+  if (plan.cycles >= rival_cycles) return std::nullopt;
 
   // Half of the scratch limit; the rest is for the codebook, the lists and the exact scan.
   constexpr int kPairBytes = 40, kCandidateBytes = 8;

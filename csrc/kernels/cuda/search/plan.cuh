@@ -35,6 +35,7 @@ struct RowCosts {
   bool vector_per_pair = true;  // or one a query, which its pairs share
   int64_t table_bytes = 0;      // that decoding gathers from
   int64_t adc_bytes = 0;   // of the table that the exact scan builds on entering a list, if any
+  double adc_cycles = 0;   // to build it
   double measure_row = 0;  // a row's length, where the bounded scan needs them all first
   int step_price = 1;      // in native products
 };
@@ -80,10 +81,18 @@ struct BoundedPlan {
   int capacity;  // candidates a query
   Rescoring rescoring;
   int64_t batch;  // queries that share the scratch memory
+  double cycles;
 };
 
 // A launch keeps every multiprocessor waiting.
 inline double launch_cycles(const Device& device) { return 6000.0 * device.processors; }
+
+// Whether a scan is long enough to hide a precaution against hard data. Tests that force the
+// scans for batches take them all.
+inline bool affords(double cycles, double precaution) {
+  const ScanChoice choice = scan_choice();
+  return choice == ScanChoice::kFastest ? cycles >= 25 * precaution : choice != ScanChoice::kExact;
+}
 
 double exact_scan_cycles(const Problem& problem, const RowCosts& costs);
 

@@ -19,6 +19,9 @@ struct RowRange {
 struct Lists : torchpq::Lists {
   const uint32_t* picks = nullptr;  // (rows): the row at each position
 
+  // The bounded scan makes each zone of a flat search's queries a list of all rows.
+  const uint8_t* zones = nullptr;  // (queries)
+
   // A search that widens has room for every list among each query's probes, which are distinct.
   const int* probe_counts = nullptr;  // (queries): the rest are -1
   int64_t least_probes = 0;
@@ -27,6 +30,7 @@ struct Lists : torchpq::Lists {
     return static_cast<double>(rows) / std::max<int64_t>(count, 1);
   }
 
+  constexpr bool is_grouped() const { return !flat() || zones != nullptr; }
   constexpr bool is_widened() const { return probe_counts != nullptr; }
 
   // To plan by. However far a search widens, about as many rows pass as these lists hold.
@@ -42,11 +46,12 @@ struct Lists : torchpq::Lists {
 
   // The list of pair `query * nprobe + probe`, or -1 for none.
   __device__ int probed(int64_t pair) const {
-    return flat() ? 0 : static_cast<int>(max(int64_t{-1}, min(probes[pair], count - 1)));
+    if (flat()) return zones != nullptr ? zones[pair] : 0;
+    return static_cast<int>(max(int64_t{-1}, min(probes[pair], count - 1)));
   }
 
   __device__ RowRange rows_of(int64_t list) const {
-    if (flat()) return {0, rows};
+    if (flat()) return {0, ends != nullptr ? *ends : rows};  // which copies.cuh may give it
     const int64_t begin = max(int64_t{0}, min(starts[list], rows));
     return {begin, max(begin, min(ends[list], rows))};
   }
@@ -131,6 +136,7 @@ struct Problem {
     part.queries = std::min(most, queries - first), part.first_query += first;
     static_cast<torchpq::Lists&>(part.lists) = lists.from_query(first);
     if (lists.is_widened()) part.lists.probe_counts += first;
+    if (lists.zones != nullptr) part.lists.zones += first;
     return part;
   }
 
@@ -170,6 +176,7 @@ struct Scorer {
   __host__ __device__ int shared_bytes() const { return 0; }
   __device__ void open() {}
   __device__ void use_shared_from(int /*byte*/) {}
+  __device__ void send_for(uint32_t /*row*/) const {}
 
   // By the whole block, before rows of one list.
   __device__ void prefetch(RowRange) const {}

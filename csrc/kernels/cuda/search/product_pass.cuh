@@ -3,7 +3,8 @@
 //
 // Rows describes one kind of row:
 //   void open()                  once a thread
-//   void share_table(memory)     by a whole block: moves the table of decoding to shared memory
+//   void enter(list, memory, is_first)  by a whole block, for each item. Unless `memory` is null,
+//                                the table of decoding is to lie there after the next barrier.
 //   void prefetch(int row)
 //   void with_decoder(body)      calls body(decoder), which has two stages so that loads overlap:
 //     auto fetch(int row, int chunk)

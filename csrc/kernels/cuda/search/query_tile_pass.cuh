@@ -86,16 +86,18 @@ __global__ void __launch_bounds__(kQueryTileThreads, 1)
   };
   if (warp_id() == 0) find(items[0], blockIdx.x);
   rows.open();
-  if (const int offset = plan.query_tiles.table_offset)
-    rows.share_table(dynamic_shared<uint4>() + offset / 16);
+  const int offset = plan.query_tiles.table_offset;
+  uint4* table = offset > 0 ? dynamic_shared<uint4>() + offset / 16 : nullptr;
   __syncthreads();
 
-  for (int turn = 0; uniform(items[turn].list) >= 0; turn ^= 1) {
+  for (int done = 0; uniform(items[done % 2].list) >= 0; ++done) {
+    const int turn = done % 2;
     const QueryTile tile{workspace, items[turn]};
     int64_t taken = 0;
     if (threadIdx.x == 0) taken = atomicAdd(workspace.items_taken, 1);
     if (threadIdx.x < kQueryTileThreads / 2)
       rows.prefetch(min(tile.item.row_at(tile.item.begin + threadIdx.x), tile.item.list_end - 1));
+    rows.enter(uniform(tile.item.list), table, done == 0);
     tile.load(bound, [&] {
       if (warp_id() == 0) find(items[turn ^ 1], gridDim.x + __shfl_sync(kAllLanes, taken, 0));
     });

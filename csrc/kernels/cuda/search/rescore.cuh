@@ -13,6 +13,7 @@ struct Shortlists {
   int64_t first_query = 0;            // within the whole problem
   const Grade* thresholds = nullptr;  // (queries): if given, k candidates must be within each
   QueryList unsettled{};              // if given, takes the queries that get no results
+  bool is_flat = false;  // then a candidate's list may be a zone, which is no concern of a scorer
 };
 
 // A block a query.
@@ -30,7 +31,8 @@ __global__ void __launch_bounds__(kMostRescoreThreads, Scorer::kResidentBlocks)
     Selection selection(dynamic_shared<char>() + scorer.shared_bytes(), static_cast<int>(results.k),
                         0, threshold);
     const auto grade_at = [&](int i, int lanes) {
-      return scorer.grade(query, candidates[i].list, candidates[i].row, lanes);
+      return scorer.grade(query, shortlists.is_flat ? 0 : candidates[i].list, candidates[i].row,
+                          lanes);
     };
     selection.offer(count, nullptr, grade_at, [&](int i) { return candidates[i].row; });
     const SortedKeys best = selection.finish();

@@ -147,6 +147,7 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1)
   for (int64_t index = blockIdx.x;; index = next_item) {
     const Item item = find_item(pass.problem, workspace.grouping, pass.sample, index);
     if (item.list < 0) return;
+    rows.enter(item.list, nullptr, false);
     int64_t taken = 0;
     if (threadIdx.x == 0) taken = atomicAdd(&workspace.items_taken[pass.sample], 1);
     for (int begin = item.begin; begin < item.end; begin += plan.row_tiles.rows) {

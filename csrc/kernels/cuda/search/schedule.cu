@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kSumThreads)
 }  // namespace
 
 char* Grouping::lay_out(Arena& arena, const Lists& lists, int64_t queries) {
-  if (lists.flat()) return arena.next();
+  if (!lists.is_grouped()) return arena.next();
   arena.take(list_pairs, lists.count * kCounterStride);
   char* zeroed_end = arena.next();
   arena.take(pair_ranks, queries * lists.nprobe);
@@ -82,8 +82,8 @@ char* Grouping::lay_out(Arena& arena, const Lists& lists, int64_t queries) {
 }
 
 void group_pairs(CudaContext& context, const Problem& problem, const Grouping& grouping) {
-  if (problem.lists.flat()) return;
-  if (problem.lists.probe_scores != nullptr)
+  if (!problem.lists.is_grouped()) return;
+  if (problem.lists.probe_scores != nullptr || problem.lists.flat())
     launch(context, count_distinct_pairs_kernel,
            thread_each(problem.queries * problem.lists.nprobe), problem, grouping);
   else

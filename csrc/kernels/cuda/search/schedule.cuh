@@ -6,7 +6,7 @@
 
 namespace torchpq::cuda {
 
-// All arrays are null for a flat search, where pair i is query i and stays in place.
+// All arrays are null for a flat search without zones, where pair i is query i and stays in place.
 struct Grouping {
   Pass passes[2];
   unsigned* list_pairs;    // (lists, kCounterStride), zeroed: how many pairs each list has
@@ -77,7 +77,7 @@ __device__ inline Item find_item(const Problem& problem, const Grouping& groupin
   const Lists& lists = problem.lists;
   const int64_t* first_item = grouping.first_item[sample];
   int list = 0, first_pair = 0, pairs = static_cast<int>(problem.queries);
-  if (!lists.flat()) {
+  if (lists.is_grouped()) {
     const int count = static_cast<int>(lists.count);
     for (int stride = 1 << (31 - __clz(max(count - 1, 1))) / 5 * 5; stride > 0; stride /= kWarp) {
       const int own = list + lane_id() * stride;

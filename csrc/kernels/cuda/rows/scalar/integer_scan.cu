@@ -64,7 +64,9 @@ std::optional<IntegerPlan> plan_integer_scan(const Job& job, CodeFormat format,
                    .first_groups = k + k / 8 + 5,
                    .later_groups = 2 * k + 256};
   const bool has_conditions = problem.conditions.count > 0;
-  plan.step_groups = plan.first_groups + (has_conditions ? 48 : 0);
+  // Each step reads all bounds again. Where few rows may pass, steps are long.
+  const bool may_be_sparse = lists.flat() || lists.is_widened();
+  plan.step_groups = plan.first_groups + (!has_conditions ? 0 : may_be_sparse ? 400 : 48);
   plan.steps_on = has_conditions ? 16 : 0;
   const Workload work(lists, problem.queries);
   if (lists.count * Offset::chunks(plan.steps) * 16 > kScratchLimit / 16 ||
@@ -118,6 +120,10 @@ QueryList integer_scan(const Job& job, const IntegerPlan& plan, const FloatQueri
     arena.take(batch.unsettled.queries, job.problem.queries);
   });
   tally("integer");
+  if (queries.metric == Metric::kL2 && !problem.lists.flat() && queries.centroids != nullptr &&
+      affords(plan.cycles, 2 * launch_cycles(device))) {
+    batch.zones = find_zones(context, queries.centroids, problem.lists.count, queries.dim);
+  }
   for (; batch.first_query < problem.queries; batch.first_query += plan.batch) {
     batch.problem = problem.batch(batch.first_query, plan.batch);
     char* begin = batch.first_query == 0 ? reinterpret_cast<char*>(batch.unsettled.count)
@@ -127,8 +133,7 @@ QueryList integer_scan(const Job& job, const IntegerPlan& plan, const FloatQueri
     round_queries(context, batch);
     bound_groups(context, batch, stored);
     settle_groups(job, batch, stored);
-    if (is_counting)
-      tally("rescored", int64_t{kGroupRows} * fetched(context, batch.rescored, 1)[0]);
+    if (is_counting) tally("rescored", fetched(context, batch.rescored, 1)[0]);
     tally("later_batches", batch.first_query > 0);
   }
   return batch.unsettled;

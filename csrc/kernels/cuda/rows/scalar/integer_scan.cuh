@@ -4,8 +4,10 @@
 // docs/cuda-kernels.md derives the bound.
 #pragma once
 
+#include "kernels/cuda/rounding.cuh"
 #include "kernels/cuda/search/float_queries.cuh"
 #include "kernels/cuda/search/schedule.cuh"
+#include "kernels/cuda/search/zones.cuh"
 
 namespace torchpq::cuda {
 
@@ -70,6 +72,7 @@ struct IntegerBatch {
   IntegerPlan plan;
 
   Grouping grouping;
+  Zones zones;         // of the centroids
   uint32_t* vectors;   // (queries, steps, kStepWords)
   IntegerPair* pairs;  // (places)
   uint4* offsets;      // (lists, Offset::chunks)
@@ -82,20 +85,21 @@ struct IntegerBatch {
   QueryList unsettled;  // of all batches
   // Zeroed for each batch:
   unsigned long long *items_taken, *bounds_taken;
-  unsigned* rescored;  // groups
+  unsigned* rescored;  // rows
 
   // Bounds the relative error of a float32 sum over a row, twice over.
   __device__ float rounding() const { return 0x1p-23f * static_cast<float>(queries.dim + 32); }
 
   // An l2 query is rounded relative to this, so that data far from the origin keeps its bits. Any
-  // centre gives right answers. The median of three centroids ignores one stray value.
-  __device__ float centre(int dim) const {
+  // centre gives right answers. It is the leader of a zone, or else the median of three
+  // centroids, which ignores one stray value.
+  __device__ float centre(const float* leader, int dim) const {
+    if (leader != nullptr) return leader[dim];
     if (queries.metric != Metric::kL2 || queries.centroids == nullptr) return 0;
     const auto of = [&](int64_t list) {
       return __ldg(queries.centroids + list * queries.dim + dim);
     };
-    const float a = of(0), b = of(problem.lists.count / 2), c = of(problem.lists.count - 1);
-    return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c));
+    return median(of(0), of(problem.lists.count / 2), of(problem.lists.count - 1));
   }
 };
 

@@ -11,7 +11,9 @@ __device__ inline void round_offset(const IntegerBatch& batch, int list) {
   const float* centroid = batch.queries.at(0, list).centroid;
   const int dim = centroid != nullptr ? batch.queries.dim : 0,
             padded = batch.plan.steps * kStepBytes;
-  const auto value = [&](int i) { return i < dim ? centroid[i] - batch.centre(i) : 0; };
+  const float* leader =
+      batch.zones.are_several() ? batch.zones.leader(batch.zones.of_vector[list]) : nullptr;
+  const auto value = [&](int i) { return i < dim ? centroid[i] - batch.centre(leader, i) : 0; };
   float largest = 0x1p-60f, squares = 0;
 #pragma unroll 4
   for (int i = lane_id(); i < dim; i += kWarp) {

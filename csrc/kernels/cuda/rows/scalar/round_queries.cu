@@ -7,14 +7,14 @@ namespace {
 
 // Returns what the query's pairs share, with a flat search's centroid_score. Its first_bound is -1
 // if the bound cannot hold the query.
-__device__ IntegerPair round_query(const IntegerBatch& batch, int query) {
+__device__ IntegerPair round_query(const IntegerBatch& batch, int query, const float* leader) {
   const Query own = batch.queries.at(batch.first_query + query, 0);
   const int dim = batch.queries.dim, words = batch.plan.steps * kStepWords;
   uint32_t largest = __float_as_uint(0x1p-60f);  // as bits, among which NaN is above infinity
   float score = 0;
 #pragma unroll 4
   for (int i = lane_id(); i < dim; i += kWarp) {
-    largest = max(largest, __float_as_uint(fabsf(own.values[i] - batch.centre(i))));
+    largest = max(largest, __float_as_uint(fabsf(own.values[i] - batch.centre(leader, i))));
     score = add_term(score, own.metric, own.values[i], own.centroid ? own.centroid[i] : 0);
   }
   const float step = max_over_warp(__uint_as_float(largest)) / 127, levels = 1 / step;
@@ -25,7 +25,7 @@ __device__ IntegerPair round_query(const IntegerBatch& batch, int query) {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const int i = 4 * word + j;
-      const float value = i < dim ? (own.values[i] - batch.centre(i)) * levels : 0;
+      const float value = i < dim ? (own.values[i] - batch.centre(leader, i)) * levels : 0;
       errors = add_term(errors, Metric::kL2, value, rintf(value));
       squares = fmaf(value, value, squares);
       packed |= (__float2int_rn(value) & 0xffu) << 8 * j;
@@ -49,12 +49,16 @@ __device__ IntegerPair round_query(const IntegerBatch& batch, int query) {
 // By a whole block. Its last warp, which has the fewest probes, rounds.
 __device__ void prepare_query(const IntegerBatch& batch, int query) {
   __shared__ IntegerPair rounded;
+  __shared__ int zone;
   __shared__ unsigned long long claimed;
+  const Zones& zones = batch.zones;
   const Lists& lists = batch.problem.lists;
   const int nprobe = static_cast<int>(lists.nprobe), probes = lists.probes_of(query);
   if (threadIdx.x >= blockDim.x - kWarp) {
-    const IntegerPair own = round_query(batch, query);
-    if (lane_id() == 0) rounded = own;
+    const float* values = batch.queries.at(batch.first_query + query, 0).values;
+    const int nearest = zones.are_several() ? zones.leaders->nearest(values, batch.queries.dim) : 0;
+    const IntegerPair own = round_query(batch, query, zones.leader(nearest));
+    if (lane_id() == 0) rounded = own, zone = nearest;
   }
 
   const auto place_of = [&](int probe) {
@@ -85,6 +89,10 @@ __device__ void prepare_query(const IntegerBatch& batch, int query) {
     if (probe <= probes) batch.first_bounds[query * (nprobe + 1) + probe] = pair.first_bound;
     if (place >= 0) {
       if (!lists.flat()) pair.centroid_score = lists.probe_scores[query * nprobe + probe];
+      if (zones.are_several()) {  // The list's rows meet the query as if it had their centre.
+        const int theirs = zones.of_vector[lists.probed(query * nprobe + probe)];
+        pair.error = rounded.error + zones.leaders->apart[zone][theirs];
+      }
       batch.pairs[place] = pair;
     }
     place = next_place;

@@ -10,14 +10,14 @@ struct Group {
   int first;  // a position; until it is located, its place among the query's bounds
   int last;
   int list;
-  uint32_t passing;  // a bit a row
 };
 
 constexpr int most_groups(const IntegerPlan& plan) {
   return std::max(plan.step_groups, plan.later_groups);
 }
 
-// One query, by a whole block. Shared memory holds a Selection, the leading keys, and groups.
+// One query, by a whole block. Shared memory holds a Selection, the leading keys, groups, and
+// under conditions a list of their rows that pass.
 class Settling {
  public:
   __device__ explicit Settling(const IntegerBatch& batch)
@@ -46,11 +46,13 @@ class Settling {
     int found = 0;
 #pragma unroll 1
     for (int step = 0; unscored != kNoKey && grade_of(unscored) <= threshold; ++step) {
-      int chosen = step == 0 ? INT32_MAX : choose_all(unscored, threshold);
+      const bool may_step = step <= plan.steps_on;
+      int chosen =
+          step == 0 || (may_step && found < k_) ? INT32_MAX : choose_all(unscored, threshold);
       if (chosen == 0) break;
-      if (step > plan.steps_on && chosen > plan.later_groups) return false;
-      if (step <= plan.steps_on && chosen > plan.step_groups) {
-        chosen = choose_best(step == 0 ? plan.first_groups : plan.step_groups, unscored, threshold);
+      if (!may_step && chosen > plan.later_groups) return false;
+      if (may_step && chosen > plan.step_groups) {
+        chosen = choose_best(step == 0 ? first_groups() : plan.step_groups, unscored, threshold);
       } else {
         unscored = kNoKey;
       }
@@ -69,6 +71,17 @@ class Settling {
                                   Selection::shared_bytes(batch_.plan.step_groups, blockDim.x));
   }
   __device__ Group* groups() const { return reinterpret_cast<Group*>(leaders() + k_); }
+
+  __device__ uint16_t* passing() const {
+    return reinterpret_cast<uint16_t*>(groups() + most_groups(batch_.plan));
+  }
+
+  // Where a query's own conditions have widened its search, that tells how few rows pass.
+  __device__ int first_groups() const {
+    const int64_t usual = max(batch_.problem.lists.usual_probes(), int64_t{1});
+    const int64_t wanted = batch_.plan.first_groups * max(2 * nprobe_ - usual, usual) / usual;
+    return static_cast<int>(min(wanted, int64_t{batch_.plan.step_groups}));
+  }
 
   // Both note unscored groups whose bounds are within the threshold, and count them.
   __device__ int choose_best(int most, Key& unscored, Grade threshold) const {
@@ -99,7 +112,7 @@ class Settling {
         const int i = first + j * blockDim.x;
         if (own[j] > threshold || make_key(own[j], i) < unscored) continue;
         const int place = atomicAdd(&chosen, 1);
-        if (place < batch_.plan.later_groups) groups()[place].first = i;
+        if (place < most_groups(batch_.plan)) groups()[place].first = i;
       }
     }
     __syncthreads();
@@ -117,8 +130,7 @@ class Settling {
     const int list = lists.probed(blockIdx.x * lists.nprobe + probe);
     const RowRange rows = lists.rows_of(list);
     const int first = static_cast<int>(rows.begin) + (bound - firsts_[probe]) * kGroupRows;
-    const int length = min(static_cast<int>(rows.end) - first, kGroupRows);
-    return {first, static_cast<int>(rows.end) - 1, list, (1u << max(length, 0)) - 1};
+    return {first, static_cast<int>(rows.end) - 1, list};
   }
 
   // Of the chosen groups' rows. Those past a list's end repeat its last.
@@ -127,34 +139,45 @@ class Settling {
     return batch_.problem.lists.row_at(min(group.first + i % kGroupRows, group.last));
   }
 
-  __device__ void apply_filter(int rows) const {
-    const Problem& problem = batch_.problem;
+  __device__ bool is_real(int i) const {
+    const Group& group = groups()[i / kGroupRows];
+    return group.first + i % kGroupRows <= group.last && batch_.problem.allows(row_at(i));
+  }
+
+  // Lists those that pass, and counts them.
+  __device__ int sift(int rows) const {
+    __shared__ int count;
+    if (threadIdx.x == 0) count = 0;
     __syncthreads();
     for (int i = threadIdx.x; i < rows; i += blockDim.x) {
-      if (!problem.allows(row_at(i)) || !problem.passes(blockIdx.x, row_at(i)))
-        atomicAnd(&groups()[i / kGroupRows].passing, ~(1u << i % kGroupRows));
+      if (is_real(i) && batch_.problem.passes(blockIdx.x, row_at(i)))
+        passing()[atomicAdd(&count, 1)] = i;
     }
+    __syncthreads();
+    return count;
   }
 
   // Makes the best k of the `earlier` leaders and the `chosen` groups' rows the leaders, and counts
   // them.
   template <class Scorer>
   __device__ int score(const Scorer& scorer, int chosen, int earlier, Grade threshold) const {
-    const int rows = chosen * kGroupRows;
-    if (rows == 0) return earlier;
     for (int i = threadIdx.x; i < chosen; i += blockDim.x) groups()[i] = located(groups()[i].first);
-    if (batch_.problem.mask != nullptr || batch_.problem.conditions.count > 0) apply_filter(rows);
-    if (threadIdx.x == 0) atomicAdd(batch_.rescored, chosen);
+    const bool sifts = batch_.problem.conditions.count > 0;
+    const int rows = sifts ? sift(chosen * kGroupRows) : chosen * kGroupRows;
+    if (rows == 0) return earlier;
+    if (threadIdx.x == 0) atomicAdd(batch_.rescored, rows);
     Selection selection(dynamic_shared<char>(), k_, 0, threshold);
+    const auto place_of = [&](int i) { return sifts ? passing()[i] : i; };
     const auto grade_at = [&](int i, int lanes) {
-      const Group& group = groups()[min(i, rows - 1) / kGroupRows];
-      const Grade grade = scorer.grade(query(), group.list, row_at(min(i, rows - 1)),
+      const int place = place_of(min(i, rows - 1));
+      const Grade grade = scorer.grade(query(), groups()[place / kGroupRows].list, row_at(place),
                                        min(lanes, rows - uniform(i)));
       if (i >= rows) return grade_of(leaders()[i - rows]);
-      return group.passing >> i % kGroupRows & 1 ? grade : kNoGrade;
+      return is_real(place) ? grade : kNoGrade;
     };
-    selection.offer(rows + earlier, nullptr, grade_at,
-                    [&](int i) { return i < rows ? row_at(i) : row_of(leaders()[i - rows]); });
+    selection.offer(rows + earlier, nullptr, grade_at, [&](int i) {
+      return i < rows ? row_at(place_of(i)) : row_of(leaders()[i - rows]);
+    });
     const SortedKeys best = selection.finish();
     for (int i = threadIdx.x; i < best.count; i += blockDim.x) leaders()[i] = best.keys[i];
     __syncthreads();
@@ -181,7 +204,8 @@ __global__ void __launch_bounds__(kMostRescoreThreads)
 
 int64_t settling_shared_bytes(const IntegerPlan& plan, int k, int threads) {
   return Selection::shared_bytes(plan.step_groups, threads) + k * sizeof(Key) +
-         most_groups(plan) * sizeof(Group);
+         most_groups(plan) *
+             (sizeof(Group) + (plan.steps_on > 0 ? kGroupRows * sizeof(uint16_t) : 0));
 }
 
 // Small blocks waste least, but few queries need large ones to fill the device.
@@ -189,7 +213,8 @@ void settle_groups(const Job& job, const IntegerBatch& batch, const ScalarCodes&
   const int k = static_cast<int>(batch.problem.results.k);
   const int64_t queries = batch.problem.queries;
   const int64_t to_fill = kMostRescoreThreads * job.device.processors / queries;
-  const int threads = power_of_two(std::max<int64_t>(2 * k, to_fill), 64, kMostRescoreThreads);
+  const int threads = power_of_two(std::max<int64_t>({2 * k, batch.plan.step_groups / 2, to_fill}),
+                                   64, kMostRescoreThreads);
   with_bits(stored.format.bits, [&](auto bits) {
     launch(job.context, settle_groups_kernel<bits>,
            {queries, threads, settling_shared_bytes(batch.plan, k, threads)}, batch,
