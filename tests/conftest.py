@@ -37,7 +37,7 @@ def pytest_runtest_setup(item):
 
 def pytest_runtest_teardown(item):
     """Leaves room for other processes on the GPU. Small caches stay, as refilling them is slow."""
-    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved(0) > 2**31:
         torch.cuda.empty_cache()
 
 

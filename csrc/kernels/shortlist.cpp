@@ -27,6 +27,7 @@ void hash_inputs(CpuContext& context, const HashInputs& args) {
   }
 }
 
+// NOLINTNEXTLINE(misc-const-correctness): the contract fixes the signature.
 void spread_products(CpuContext& context, const SpreadProducts& args) {
   constexpr int64_t kLeastPlaces = 1 << 16;  // for a thread
   context.parallel_for(args.count, ceil_div(kLeastPlaces, args.places),

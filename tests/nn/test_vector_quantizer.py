@@ -187,6 +187,14 @@ def test_an_autoencoder_keeps_its_codewords_in_use(device, decay):
     assert len(layer.encode(encoder(vectors(4096, 999, device))).unique()) > 230
 
 
+@pytest.mark.parametrize("commitment", [0.0, 0.25])
+def test_freezing_a_learned_codebook_leaves_the_gradient_of_the_input(device, commitment):
+    layer = started(device, decay=None, commitment=commitment).eval()
+    x = vectors(50, 1, device).requires_grad_()
+    wanted = torch.autograd.grad(layer(x)[2], x)
+    torch.testing.assert_close(torch.autograd.grad(layer.requires_grad_(False)(x)[2], x), wanted)
+
+
 @every_decay
 def test_a_step_reads_no_value_draws_nothing_and_makes_no_distance_matrix(device, decay):
     layer, x = started(device, 64, decay=decay), vectors(500, 1, device).requires_grad_()

@@ -280,6 +280,7 @@ path("fastest", training.test_move_codewords, 70, True, True)
 def follow(name):
     __tracebackhide__ = True
     scan, check, shown = PATHS[name]
+    torch.manual_seed(0)  # whatever path came before
     with cuda_scan(scan):
         counts = check()
     assert all(counts[name] > 0 for name in shown), counts

@@ -367,7 +367,7 @@ def test_a_sampled_threshold_heeds_the_filter(kind, device):
 def test_the_bounded_scan_samples_only_rows_that_pass():
     index = Index("points", 0, 300, rows=30_000)
     with cuda_scan("bounded"):
-        counts = index.check_search(Filter([index.share(0.3)]), "cuda")
+        counts = index.check_search(Filter([index.share(0.08)]), "cuda")
     assert counts["bounded"] and counts["gathered"] + counts["fell_back"] < 30, counts
 
 

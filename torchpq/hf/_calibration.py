@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 from transformers import DynamicCache
 
 from torchpq._arguments import as_ids
@@ -75,9 +76,16 @@ class _Recorder(DynamicCache):
         is_coded = (ages > min(WINDOW, len(positions) // 4)) & (positions >= SINKS)
         keys, values = (torch.cat([x, x + e], 2) for x, e in zip(states, errors, strict=True))
         mask = torch.cat([(ages >= 0) & ~is_coded, is_coded], 1)[None, None]
-        # A GPU's fused kernels sum their gradients in no fixed order.
-        with sdpa_kernel(SDPBackend.MATH) if keys.is_cuda else nullcontext():
-            return call.stock(keys, values, mask)
+        if keys.is_cuda:
+            return checkpoint(_attend_repeatably, call, keys, values, mask, use_reentrant=False)
+        return call.stock(keys, values, mask)
+
+
+def _attend_repeatably(call: Call, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """A GPU's fused kernels sum their gradients in no fixed order. The plain one holds all its
+    weights, so backward computes them again, a layer at a time."""
+    with sdpa_kernel(SDPBackend.MATH):
+        return call.stock(keys, values, mask)
 
 
 @contextmanager

@@ -1,120 +1,10 @@
-// With u the row and r the codeword in the frame, the nearest has the highest merit u.r - |r|^2
-// / 2. The tensor cores give each merit plus its rounding error; docs/cuda-kernels.md derives that.
-//
-// A lane's merits of a row form a grid: 16 columns for each product of 64 codewords. It keeps the
-// best of each column, and the best three products. Whatever may rival the best merit lies where a
-// good column meets a good product, and that is mostly one place. Differences settle the others.
+// The pass over the tensor cores, which stream.cuh describes.
 #include <cuda_pipeline.h>
 
-#include "kernels/cuda/encode/streamed_codewords.cuh"
-#include "kernels/cuda/search/float_queries.cuh"
-#include "kernels/cuda/search/frame.cuh"
-#include "kernels/cuda/search/product_pass.cuh"
+#include "kernels/cuda/encode/stream.cuh"
 
 namespace torchpq::cuda {
 namespace {
-
-constexpr int kProductWords = 64;  // codewords
-constexpr int kColumns = kProductWords / 4;
-constexpr int kMostSteps = 8, kStepDims = kStepBytes / sizeof(__half);
-constexpr int64_t kMostCodewords = kProductWords << 16;
-constexpr float kLongest = 1e14f, kNoMerit = -1e30f;
-
-constexpr int steps_for(int64_t dim) {
-  const int steps = static_cast<int>(ceil_div<int64_t>(dim, kStepDims));
-  return steps <= 4 ? steps : round_up(steps, 2);
-}
-
-constexpr int most_warpgroups(int steps) { return steps <= 4 ? 4 : 3; }  // for their registers
-constexpr int chunks_in_product(int steps) { return (1 + 4 * steps) * kProductWords; }
-
-// Where a lane's rivals for a row lie.
-struct alignas(8) Rivals {
-  static constexpr int kNone = -1, kAll = -2;
-
-  uint16_t columns;  // a bit each
-  uint16_t product;
-  int others;  // a second product, kNone or kAll
-};
-
-struct Stream {
-  Assignment job;
-  Frame frame;
-  Rounding rounding;
-  bool fours;
-  int products;
-  int stage_products;  // in each half of shared memory
-  uint4* narrowed;     // (products, 1 + 4 * steps, kProductWords): tiles of tile_product.cuh
-  Rivals* rivals;      // (rows, 4)
-
-  __device__ int steps() const { return frame.positions / kStepDims; }
-
-  __device__ uint4* term_of(int codeword) const {
-    return narrowed + int64_t{codeword / kProductWords} * chunks_in_product(steps()) +
-           codeword % kProductWords;
-  }
-};
-
-// Rounds a vector to float16, and measures it and what that loses.
-struct Narrower {
-  float squares = 0, errors = 0;
-
-  __device__ uint32_t pair(float low, float high) {
-    const auto held = [](float value) { return fminf(fmaxf(value, -65504.f), 65504.f); };
-    const uint32_t halves = pack_halves(held(low), held(high));
-    const float2 kept = __half22float2(reinterpret_cast<const __half2&>(halves));
-    squares = fmaf(low, low, fmaf(high, high, squares));
-    errors = add_term(add_term(errors, Metric::kL2, low, kept.x), Metric::kL2, high, kept.y);
-    return halves;
-  }
-
-  // By the `lanes` that share the vector: its length and its loss, rounded up to two bfloat16.
-  __device__ uint32_t finish(int lanes) {
-    squares = sum_over_lanes(squares, lanes);
-    const float length = fmaf(sqrtf(squares), 1.001f, 0x1p-20f);
-    const float loss = fmaf(sqrtf(sum_over_lanes(errors, lanes)), 1.001f, 0x1p-22f * length);
-    const __nv_bfloat162 both{__float2bfloat16_ru(length), __float2bfloat16_ru(loss)};
-    return reinterpret_cast<const uint32_t&>(both);
-  }
-};
-
-__device__ float length_in(uint32_t sizes) { return __uint_as_float(sizes << 16); }
-__device__ float loss_in(uint32_t sizes) { return __uint_as_float(sizes & 0xffff0000); }
-
-// A warp a codeword, whose term is (t0, t1, t2, 0, loss, length, 0, 0). One that pads, is not
-// finite or is too long becomes zeros, of no merit.
-__global__ void narrow_codewords_kernel(const __grid_constant__ Stream stream) {
-  constexpr int kWordsInLane = kMostSteps * kStepWords / kWarp;
-  const Assignment& job = stream.job;
-  const int codeword = static_cast<int>(grid_thread() / kWarp);
-  const float scale = stream.frame.find_scale();
-  if (grid_thread() == 0) *stream.frame.scale = scale;
-  const auto value = [&](int dim) {
-    if (codeword >= job.count || dim >= job.dim) return 0.f;
-    return (job.codewords[codeword * job.dim + dim] - stream.frame.centre[dim]) * scale;
-  };
-  Narrower narrower;
-  uint32_t words[kWordsInLane];
-#pragma unroll
-  for (int i = 0; i < kWordsInLane; ++i) {
-    const int dim = 2 * (i * kWarp + lane_id());
-    words[i] = narrower.pair(value(dim), value(dim + 1));
-  }
-  const uint32_t sizes = narrower.finish(kWarp);
-  const bool counts = codeword < job.count && length_in(sizes) < 10 * kLongest;
-
-  uint4* term = stream.term_of(codeword);
-#pragma unroll
-  for (int i = 0; i < kWordsInLane; ++i) {
-    const int word = i * kWarp + lane_id(), place = place_in_step(word % kStepWords);
-    if (word >= stream.steps() * kStepWords) break;
-    uint4* chunk = term + (1 + word / kStepWords * 4 + place / 4) * kProductWords;
-    reinterpret_cast<uint32_t*>(chunk)[place % 4] = counts ? words[i] : 0;
-  }
-  const uint2 parts =
-      in_three_bfloat16(counts ? narrower.squares * (2 * stream.rounding.sum - 0.5f) : kNoMerit);
-  if (lane_id() == 0) *term = {parts.x, parts.y, counts ? __byte_perm(sizes, 0, 0x1032) : 0, 0};
-}
 
 // What a lane keeps of one row's merits.
 class Leaders {
@@ -150,7 +40,7 @@ class Leaders {
     float error = 0, reach = 0;  // of the codeword that has the best merit; ties make it several
     for (uint32_t columns = columns_from(best); columns != 0; columns &= columns - 1) {
       const int codeword =
-          product * kProductWords + index_of_bit(__ffs(columns) - 1, lane_id() % 4);
+          product * kCodewordsAtOnce + index_of_bit(__ffs(columns) - 1, lane_id() % 4);
       const uint32_t theirs = __byte_perm(stream.term_of(codeword)->z, 0, 0x1032);
       reach = fmaxf(reach, length_in(theirs));
       error = fmaxf(error, loss_in(sizes) * length_in(theirs) + length * loss_in(theirs));
@@ -252,7 +142,7 @@ __global__ void __launch_bounds__(most_warpgroups(kSteps) * kWarpgroup, 1)
     __syncthreads();
     send_for(end, turn ^ 1);
 #pragma unroll 1
-    for (auto tile = TileChunks::at(half_for(turn), kProductWords); product < end;
+    for (auto tile = TileChunks::at(half_for(turn), kCodewordsAtOnce); product < end;
          ++product, tile = tile.from(kChunks)) {
       float sums[2 * kColumns];
       begin_products();
@@ -268,69 +158,6 @@ __global__ void __launch_bounds__(most_warpgroups(kSteps) * kWarpgroup, 1)
   for (int h = 0; h < 2; ++h) {
     const Rivals rivals = leaders[h].rivals(stream, sizes[h]);
     if (row_of_lane(h) < job.rows) stream.rivals[4 * row_of_lane(h) + lane_id() % 4] = rivals;
-  }
-}
-
-// The rivals that lane t found for a row, numbered from 0.
-struct RivalList {
-  Rivals rivals;
-  int t;
-
-  __device__ int size(int products) const {
-    return __popc(rivals.columns) *
-           (rivals.others == Rivals::kAll ? products : 1 + (rivals.others != Rivals::kNone));
-  }
-
-  __device__ int at(int index) const {
-    const int columns = __popc(rivals.columns), turn = index / columns;
-    const int product = rivals.others == Rivals::kAll ? turn
-                        : turn == 0                   ? rivals.product
-                                                      : rivals.others;
-    return product * kProductWords + index_of_bit(__fns(rivals.columns, 0, index % columns + 1), t);
-  }
-};
-
-// By a whole warp, with the search's own sums.
-__device__ uint32_t nearest_rival(const Stream& stream, const FloatQueries& queries, int lanes,
-                                  int64_t row, int count) {
-  Key best = kNoKey;
-#pragma unroll 1
-  for (int first = 0; first < count; first += kWarp) {
-    int index = min(first + lane_id(), count - 1), codeword = 0;
-    for (int t = 0; t < 4; ++t) {
-      const RivalList list{stream.rivals[4 * row + t], t};
-      const int size = list.size(stream.products);
-      if (index >= 0 && index < size) codeword = min(list.at(index), int(stream.job.count) - 1);
-      index -= size;
-    }
-    const int real = min(count - first, kWarp);
-    const Grade grade = grade_rows(queries, row, real, lanes, stream.fours, [&](const auto& part) {
-      return [&](int holder) {
-        const float* own =
-            stream.job.codewords + __shfl_sync(kAllLanes, codeword, holder) * stream.job.dim;
-        return part.score(nullptr, Metric::kL2, [&](int i) { return own + part.dims[i]; });
-      };
-    });
-    if (lane_id() < real) best = min(best, make_key(grade, codeword));
-  }
-  const Grade least = __reduce_min_sync(kAllLanes, grade_of(best));
-  return __reduce_min_sync(kAllLanes, grade_of(best) == least ? row_of(best) : ~0u);
-}
-
-// A warp for eight rows.
-__global__ void settle_rivals_kernel(const __grid_constant__ Stream stream,
-                                     const __grid_constant__ FloatQueries queries, int lanes) {
-  const Assignment& job = stream.job;
-  const int64_t row = grid_thread() / 4;
-  const RivalList own{row < job.rows ? stream.rivals[grid_thread()] : Rivals{}, lane_id() % 4};
-  const int count = sum_over_lanes(own.size(stream.products), 4);
-  if (count == 1 && own.rivals.columns != 0) job.labels.set(row * job.m + job.sub, own.at(0));
-  for (unsigned open = __ballot_sync(kAllLanes, count > 1 && own.t == 0); open != 0;
-       open &= open - 1) {
-    const int lane = __ffs(open) - 1;
-    const uint32_t label = nearest_rival(stream, queries, lanes, __shfl_sync(kAllLanes, row, lane),
-                                         __shfl_sync(kAllLanes, count, lane));
-    if (lane_id() == lane) job.labels.set(row * job.m + job.sub, label);
   }
 }
 
@@ -367,27 +194,25 @@ bool suits_streaming(const Device& device, const Assignment& job) {
 
 void stream_codewords(CudaContext& context, const Device& device, const Assignment& job) {
   tally("streamed");
-  const FloatQueries queries(job.x, nullptr, job.dim, Metric::kL2);
+  const auto dim = static_cast<int>(job.dim);
   const int steps = steps_for(job.dim), product_bytes = chunks_in_product(steps) * sizeof(uint4);
-  const int products = static_cast<int>(ceil_div<int64_t>(job.count, kProductWords));
-  const Sample sample{{job.codewords, Dtype::kFloat32}, job.count, queries.dim};
+  const int products = static_cast<int>(ceil_div<int64_t>(job.count, kCodewordsAtOnce));
+  const Sample sample{{job.codewords, Dtype::kFloat32}, job.count, dim};
   const Stream stream{job,
-                      measure_frame(context, sample, {queries.dim, queries.dim, steps * kStepDims}),
+                      measure_frame(context, sample, {dim, dim, steps * kStepDims}),
                       Rounding(steps * kStepDims),
-                      queries.in_fours() && in_fours(job.codewords, job.dim),
+                      in_fours(job.x, dim) && in_fours(job.codewords, job.dim),
                       products,
                       std::min(device.block_shared_bytes / 2 / product_bytes, 4),
                       context.scratch<uint4>(int64_t{products} * chunks_in_product(steps)),
                       context.scratch<Rivals>(4 * job.rows)};
-  launch(context, narrow_codewords_kernel, thread_each(int64_t{products} * kProductWords * kWarp),
-         stream);
+  narrow_codewords(context, stream);
   const int warpgroups = choose_warpgroups(device, job.rows, steps);
   launch(context, kernel_for(steps),
          {ceil_div<int64_t>(job.rows, warpgroups * kOperandVectors), warpgroups * kWarpgroup,
           2 * stream.stage_products * product_bytes},
          stream, device.processors);
-  launch(context, settle_rivals_kernel, thread_each(4 * job.rows), stream, queries,
-         lanes_for_row(queries.dim, stream.fours));
+  settle_rivals(context, stream);
 }
 
 }  // namespace torchpq::cuda

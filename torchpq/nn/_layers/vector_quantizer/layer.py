@@ -182,7 +182,7 @@ class VectorQuantizer(Module):
         codebooks = self._as_used(codebook if used == self.stages else codebook[:used])
         is_cosine = self.metric == "cosine"
         done = quantize(rows, codebooks, mask, is_cosine, learns)
-        summary = summarize(done, self.dim, self.commitment + float(self.decay is None))
+        summary = summarize(done, self.dim, self.commitment, self.decay is None)
         quantized, loss = output_and_loss(
             rows, codebooks, mask, done, summary, is_cosine, self.commitment
         )

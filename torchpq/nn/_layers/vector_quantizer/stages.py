@@ -30,7 +30,7 @@ class Stages(NamedTuple):
 class Summary(NamedTuple):
     ends: Tensor  # [N]: how many of the rows up to each are usable
     loss: Tensor  # the weighted mean of the squared errors
-    rate: Tensor  # what turns the slope into that loss's gradient
+    rate: Tensor  # what turns the slope into the rows' gradient
 
 
 def quantize(
@@ -48,9 +48,10 @@ def quantize(
     return Stages(quantized, indices, clusters, errors, inputs, slope, is_usable)
 
 
-def summarize(done: Stages, dim: int, weight: float) -> Summary:
+def summarize(done: Stages, dim: int, commitment: float, pulls_codewords: bool) -> Summary:
+    weight = commitment + float(pulls_codewords)
     ends, loss, rate = torch.ops.torchpq._summarize_stages(done.errors, done.is_usable, dim, weight)
-    return Summary(ends, loss, rate)
+    return Summary(ends, loss, rate * (commitment / weight) if pulls_codewords else rate)
 
 
 def as_seen(rows: Tensor, groups: int, is_cosine: bool) -> Tensor:

@@ -58,8 +58,9 @@ struct alignas(16) Offset {
   static constexpr float kFineLevels = 254;
 
   float step;
-  float squares;  // of the offset itself
-  float length;   // at least its own
+  float squares;     // of the offset itself
+  float length;      // at least its own
+  float unused = 0;  // written too, as all 16 bytes are copied
 
   static constexpr int chunks(int steps) { return 1 + 2 * steps * kStepBytes / 16; }  // in all
 };
