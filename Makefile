@@ -37,10 +37,12 @@ demo: build $(VENV)/has-demo
 	$(RUN) -m examples.demo
 
 # Workers share the cores, so their idle threads must not spin. Each also takes memory on a GPU.
+# Without one, merely skipping its tests would take 20 seconds.
 test: build $(VENV)/has-demo $(VENV)/has-test faiss
-	OMP_WAIT_POLICY=passive $(RUN) -m pytest -n logical --maxprocesses 4 --dist worksteal $(PYTEST_FLAGS)
+	OMP_WAIT_POLICY=passive $(RUN) -m pytest -n logical --maxprocesses 4 --dist worksteal \
+		$(if $(GPUS),,-m "not cuda") $(PYTEST_FLAGS)
 
-test-slow: build $(VENV)/has-demo $(VENV)/has-test $(VENV)/has-slow
+test-slow: build $(VENV)/has-demo $(VENV)/has-test $(VENV)/has-slow faiss
 	$(RUN) -m pytest -m slow $(PYTEST_FLAGS)
 
 # The sdist, and a wheel built from it. torch's libraries stay out, as `import torch` loads them.

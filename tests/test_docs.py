@@ -9,8 +9,14 @@ import pytest
 
 from manual import PAGES, ROOT, python_blocks
 
+# Each takes a new interpreter, so all but the README's wait for the slow tests.
+SCRIPTS = [
+    pytest.param(page, id=page.name, marks=[] if page.name == "README.md" else pytest.mark.slow)
+    for page in filter(python_blocks, PAGES)
+]
 
-@pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
+
+@pytest.mark.parametrize("page", SCRIPTS)
 def test_code_runs(page, tmp_path):
     script = "\n".join(python_blocks(page))
     for optional in re.findall(r"^import (faiss|transformers)$", script, re.MULTILINE):
