@@ -175,7 +175,7 @@ def test_far_groups_get_a_grid_each(kind, groups, mask, metric, one_thread):
     counts = assert_nothing_missed("product", search, 10, 2000)
     assert counts["parts"] > groups
     own_group = len(queries) * rows / groups / (2 if mask else 1)  # which one grid would all score
-    assert counts["rescored"] < 0.7 * own_group
+    assert counts["rescored"] < 0.6 * own_group
 
 
 @pytest.mark.parametrize("mask", [None, "half"])
