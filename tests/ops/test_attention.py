@@ -72,6 +72,10 @@ def check_attention(case, device):
     return counts
 
 
+def has_panels():
+    return torch.cuda.get_device_capability() == (9, 0)
+
+
 def check_tiles_with_float32_codebooks(dtype, device):
     arguments = attention_arguments(Attention(70, 5, 4, dtype=dtype), device)
     arguments[3:5] = [book.float() for book in arguments[3:5]]
@@ -119,6 +123,52 @@ def test_other_shapes_in_half_precision_take_tiles(case, dtype):
     assert check_attention(replace(case, dtype=dtype), "cuda")["in_tiles"]
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@cases(
+    [
+        *(Attention(700, m, 4, q=70) for m in (1, 16, 20, 24, 32)),
+        *(Attention(tokens, 8, 4, q=33) for tokens in (256, 257, 383, 384, 1025)),
+        *(Attention(300, 9, dsub, q=64, bits=bits) for dsub, bits in ((1, 2), (2, 4), (3, 11))),
+        Attention(300, 7, 2, q=50, values=(3, 37, 8), heads=3),
+        Attention(300, 16, 8, q=50, values=(5, 2, 8)),
+        Attention(300, 16, 4, q=40, batch=40),
+        *(Attention(2100, 20, 4, q=40, spread=spread) for spread in (0.01, 300)),
+        *(Attention(300, 4, 4, q=40, scale=scale) for scale in (0.0, -0.3)),
+    ]
+)
+def test_many_queries_take_panels(case, dtype):
+    assert check_attention(replace(case, dtype=dtype), "cuda")["in_panels"] == has_panels()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@cases([Attention(300, 24, 8, q=50, values=(32, 4, 8)), Attention(1000, 64, 4, q=50)])
+def test_wide_heads_take_panels(case, dtype):
+    assert check_attention(replace(case, dtype=dtype), "cuda")["in_panels"] == has_panels()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(("batch", "tokens"), [(3, 8193), (5, 30_000), (70, 9000)])
+def test_panels_in_several_rounds(batch, tokens, dtype):
+    case = Attention(tokens, 16, 4, q=33, batch=batch, dtype=dtype)
+    rounds = math.ceil(tokens / 8192) * (2 if batch == 70 else 1)
+    assert check_attention(case, "cuda")["in_panels"] >= rounds * has_panels()
+
+
+@pytest.mark.cuda
+def test_panels_do_not_grow_with_the_context():
+    def peak(tokens):
+        arguments = attention_arguments(Attention(tokens, 16, 4, q=40), "cuda")
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        torchpq.pq_attention(*arguments)
+        return torch.cuda.max_memory_allocated() - before
+
+    assert peak(200_000) < 1.1 * peak(10_000)
+
+
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("group", [1, 4, 5, 8, 11])
 @pytest.mark.parametrize("dsub", [2, 4, 8])
@@ -160,10 +210,10 @@ def test_scratch_does_not_grow_with_the_context(device):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("level", [-3000, 3000])
-@pytest.mark.parametrize("m", [16, 20])
-def test_logits_that_rise_far_from_zero(m, level, dtype, backend):
+@pytest.mark.parametrize(("m", "q"), [(16, 1), (20, 1), (8, 33)])
+def test_logits_that_rise_far_from_zero(m, q, level, dtype, backend):
     """Each token outweighs those before it, so the sums are rescaled all the way."""
-    arguments = attention_arguments(Attention(256, m, 4, dtype=dtype, scale=1.0), backend)
+    arguments = attention_arguments(Attention(256, m, 4, q=q, dtype=dtype, scale=1.0), backend)
     queries, key_codes, _, key_book, *_ = arguments
     queries[..., :2] = torch.tensor([1, level / 8])
     key_book[:, 0, :, 0], key_book[:, 0, :, 1] = torch.arange(256), 8
@@ -172,9 +222,9 @@ def test_logits_that_rise_far_from_zero(m, level, dtype, backend):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("m", [16, 19])
-def test_nan_stays_in_its_row_and_range(m, dtype, backend):
-    arguments = attention_arguments(Attention(90, m, 4, dtype=dtype), backend)
+@cases([Attention(90, 16, 4), Attention(90, 19, 4), Attention(300, 7, 4, q=33)])
+def test_nan_stays_in_its_row_and_range(case, dtype, backend):
+    arguments = attention_arguments(replace(case, dtype=dtype), backend)
     queries, key_codes, value_codes, key_book, value_book, starts, ends, _ = arguments
     starts[:], ends[:] = 7, 70
     for codes in (key_codes, value_codes):
@@ -183,7 +233,7 @@ def test_nan_stays_in_its_row_and_range(m, dtype, backend):
     wanted = torchpq.pq_attention(*arguments)
     key_book[:, :, 255] = value_book[:, :, 255] = queries[1, 2, 0, 5] = math.nan
     for result in wanted:
-        result[1, 2] = math.nan
+        result[1, 2, 0] = math.nan
     assert_within(torchpq.pq_attention(*arguments), wanted)
 
 
@@ -197,8 +247,9 @@ def test_two_ranges_merge_by_their_lse(device):
 
 
 @pytest.mark.parametrize("moved_at", range(5))
-def test_half_precision_at_odd_addresses(moved_at, device):
-    arguments = attention_arguments(Attention(70, 16, 4, dtype=torch.float16), device)
+@cases([Attention(70, 16, 4), Attention(300, 16, 4, q=33)])
+def test_half_precision_at_odd_addresses(case, moved_at, device):
+    arguments = attention_arguments(replace(case, dtype=torch.float16), device)
     arguments[moved_at] = shifted(arguments[moved_at])
     assert_attention(torchpq.pq_attention(*arguments), arguments)
 

@@ -42,6 +42,13 @@ __device__ T sum_over_lanes(T value, int lanes) {
   return value;
 }
 
+template <int kLanes>
+__device__ float max_over_lanes(float value) {
+  for (int step = 1; step < kLanes; step *= 2)
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step));
+  return value;
+}
+
 // The sum over this lane and those before it.
 template <class T>
 __device__ T sum_through_lane(T value) {

@@ -1,11 +1,43 @@
-// Hopper's wgmma with operand A in registers, for each size of tile. Inline PTX must spell out
-// every accumulator, hence the macros.
+// Hopper's asynchronous product, wgmma, for each size of tile. Inline PTX must spell out every
+// accumulator, hence the macros.
 #pragma once
 
 #include "kernels/cuda/tensor_cores.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 namespace torchpq::cuda {
+
+// A matrix in shared memory, made of blocks of 8 by 16 bytes. All is in units of 16 bytes: where it
+// starts, and how far its blocks lie apart along the axis that is summed and across it.
+__device__ inline uint64_t describe(uint32_t start, uint32_t along, uint32_t across) {
+  return uint64_t{across} << 32 | (start + (along << 16));
+}
+
+// Keeps the compiler from moving a register's uses across this point.
+__device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ inline void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+__device__ inline void pin(uint4& value) {
+  asm volatile("" : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)::"memory");
+}
+
+// From here until they are awaited, neither sums nor operands may be touched.
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ inline void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// All but those of the last kPending commits.
+template <int kPending, class Sum, int kSums>
+__device__ void await_products(Sum (&sums)[kSums]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  for (Sum& sum : sums) pin(sum);
+}
+
+// By each thread that wrote to a tile, before the barrier.
+__device__ inline void publish_tile() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // clang-format off
 #define TORCHPQ_NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
@@ -33,14 +65,15 @@ namespace torchpq::cuda {
 #define TORCHPQ_BIND_96(c, i) TORCHPQ_BIND_64(c, i), TORCHPQ_BIND_32(c, i + 64)
 #define TORCHPQ_BIND_128(c, i) TORCHPQ_BIND_64(c, i), TORCHPQ_BIND_64(c, i + 64)
 
-#define TORCHPQ_WGMMA(sums, vectors, inputs, c, types, flags) \
+#define TORCHPQ_WGMMA(sums, vectors, inputs, c, types, flags, ...) \
   if constexpr (kSums == sums) \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #vectors types \
                  " {" TORCHPQ_NAMES_##sums "}, " inputs ", " flags ";" \
-                 : TORCHPQ_BIND_##sums(c, 0) \
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor))
+                 : TORCHPQ_BIND_##sums(c, 0) : __VA_ARGS__)
 
 #define TORCHPQ_WGMMA_OF_ANY_SIZE(...) \
+  TORCHPQ_WGMMA_BY_SIZE(__VA_ARGS__, "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor))
+#define TORCHPQ_WGMMA_BY_SIZE(...) \
   TORCHPQ_WGMMA(8, 16, "{%8,%9,%10,%11}, %12", __VA_ARGS__); \
   TORCHPQ_WGMMA(16, 32, "{%16,%17,%18,%19}, %20", __VA_ARGS__); \
   TORCHPQ_WGMMA(32, 64, "{%32,%33,%34,%35}, %36", __VA_ARGS__); \
@@ -48,9 +81,14 @@ namespace torchpq::cuda {
   TORCHPQ_WGMMA(64, 128, "{%64,%65,%66,%67}, %68", __VA_ARGS__); \
   TORCHPQ_WGMMA(96, 192, "{%96,%97,%98,%99}, %100", __VA_ARGS__); \
   TORCHPQ_WGMMA(128, 256, "{%128,%129,%130,%131}, %132", __VA_ARGS__)
+
+#define TORCHPQ_WGMMA_OF_TILES(c, types, flags) \
+  TORCHPQ_WGMMA(16, 32, "%16, %17", c, types, flags, "l"(a), "l"(b)); \
+  TORCHPQ_WGMMA(32, 64, "%32, %33", c, types, flags, "l"(a), "l"(b)); \
+  TORCHPQ_WGMMA(64, 128, "%64, %65", c, types, flags, "l"(a), "l"(b))
 // clang-format on
 
-// The first flag says whether to add to d.
+// Operand A is in registers. The first flag says whether to add to d.
 template <Operands kOperands, class Sum, int kSums>
 __device__ void wgmma(Sum (&d)[kSums], uint4 a, uint64_t descriptor) {
   if constexpr (kOperands == Operands::kFloat16) {
@@ -64,6 +102,32 @@ __device__ void wgmma(Sum (&d)[kSums], uint4 a, uint64_t descriptor) {
   } else {
     TORCHPQ_WGMMA_OF_ANY_SIZE("+r", "k256.s32.b1.b1.and.popc", "1");
   }
+}
+
+// For either type of half precision, adding to d or replacing it.
+#define TORCHPQ_WGMMA_OF_HALVES(form, flags)            \
+  if constexpr (kOperands == Operands::kFloat16) {      \
+    if (adds) {                                         \
+      form("+f", "k16.f32.f16.f16", "1, 1, 1, " flags); \
+    } else {                                            \
+      form("=f", "k16.f32.f16.f16", "0, 1, 1, " flags); \
+    }                                                   \
+  } else if (adds) {                                    \
+    form("+f", "k16.f32.bf16.bf16", "1, 1, 1, " flags); \
+  } else {                                              \
+    form("=f", "k16.f32.bf16.bf16", "0, 1, 1, " flags); \
+  }
+
+// The 16 bytes of operand B run across the axis that is summed.
+template <Operands kOperands, int kSums>
+__device__ void wgmma_transposed(float (&d)[kSums], uint4 a, uint64_t descriptor, bool adds) {
+  TORCHPQ_WGMMA_OF_HALVES(TORCHPQ_WGMMA_OF_ANY_SIZE, "1")
+}
+
+// Both operands are in shared memory.
+template <Operands kOperands, int kSums>
+__device__ void wgmma_of_tiles(float (&d)[kSums], uint64_t a, uint64_t b, bool adds) {
+  TORCHPQ_WGMMA_OF_HALVES(TORCHPQ_WGMMA_OF_TILES, "0, 0")
 }
 
 }  // namespace torchpq::cuda

@@ -1,7 +1,6 @@
 // A warp takes 32 tokens at a time. Each lane scores one of them, and then sums a few channels of
 // the values of all. Codewords come through the L1 cache.
-#include "kernels/cuda/attention/spans.cuh"
-#include "kernels/cuda/codes.cuh"
+#include "kernels/cuda/attention/sides.cuh"
 
 namespace torchpq::cuda {
 namespace {
@@ -12,24 +11,8 @@ constexpr int kSlab = kWarp * kChannelsInLane;  // wider values take several war
 constexpr int kThreads = 128;
 constexpr int kWarpsOnProcessor = 32;
 
-struct Side {
-  Codes codes;
-  const float* codebooks;
-  int64_t codebook_size;
-  int dsub;
-
-  __device__ const float* codeword(int64_t head, int64_t token, int sub) const {
-    const int64_t entry = (int64_t{sub} << codes.bits) + codes.at(token, sub);
-    return codebooks + head * codebook_size + entry * dsub;
-  }
-};
-
-__global__ void widen_kernel(Floats from, int64_t count, float* to) {
-  for (int64_t i = grid_thread(); i < count; i += grid_threads()) to[i] = load_float(from, i);
-}
-
 template <int kWidth>
-__device__ void add_dots(const Side& keys, int64_t head, int64_t token,
+__device__ void add_dots(const Side<float>& keys, int64_t head, int64_t token,
                          const float* const (&queries)[kRows], float (&dots)[kRows]) {
 #pragma unroll 4
   for (int sub = 0; sub < keys.codes.m; ++sub) {
@@ -48,9 +31,7 @@ __device__ void add_dots(const Side& keys, int64_t head, int64_t token,
 
 // Takes the weight of each lane's token into `mass`, and rescales `sums` to its new top.
 __device__ float weigh(float logit, Mass& mass, float (&sums)[kChannelsInLane]) {
-  float top = fmaxf(mass.top, logit);
-  for (int step = 1; step < kWarp; step *= 2)
-    top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, step));
+  const float top = max_over_lanes<kWarp>(fmaxf(mass.top, logit));
   const float shrink = exp2f(mass.top - top), weight = exp2f(logit - top);
   mass = {top, fmaf(mass.total, shrink, weight)};
   for (float& sum : sums) sum *= shrink;
@@ -61,8 +42,8 @@ __device__ float weigh(float logit, Mass& mass, float (&sums)[kChannelsInLane]) 
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads, 3)
     attend_in_float32_kernel(const __grid_constant__ PqAttention args, const float* all_queries,
-                             Side keys, Side values, const __grid_constant__ Splits splits,
-                             int64_t tasks) {
+                             Side<float> keys, Side<float> values,
+                             const __grid_constant__ Splits splits, int64_t tasks) {
   constexpr int kPieces = kChannelsInLane / kWidth;
   keys.codes.open();
   values.codes.open();
@@ -73,7 +54,7 @@ __global__ void __launch_bounds__(kThreads, 3)
     const int64_t whole = task / splits.count(), stream = whole / slabs / bands;
     const int64_t first_row = whole / slabs % bands * kRows, head = stream % args.heads;
     const int first_channel = whole % slabs * kSlab + lane_id() * kChannelsInLane;
-    const Span span = splits.span(args, stream / args.heads, head, split, kWarp);
+    const Span span = Span::of(args, stream / args.heads, head).part(split, splits.count(), kWarp);
 
     // Rows and channels past the end repeat the last, and are not handed in.
     const float* queries[kRows];
@@ -128,36 +109,21 @@ __global__ void __launch_bounds__(kThreads, 3)
   }
 }
 
-const float* widened(CudaContext& context, Floats x, int64_t count) {
-  if (x.dtype == Dtype::kFloat32) return static_cast<const float*>(x.data);
-  float* copy = context.scratch<float>(count);
-  launch(context, widen_kernel, thread_each(count), x, count, copy);
-  return copy;
-}
-
-Side side_of(CudaContext& context, const PqAttention& args, const CodedTokens& tokens) {
-  narrow_size(tokens.dim(), "M * dsub");
-  return {Codes(tokens.codes, args.batch * args.heads * args.tokens, tokens.format),
-          widened(context, tokens.codebooks, args.heads * tokens.codebook_size()),
-          tokens.codebook_size(), static_cast<int>(tokens.dsub)};
-}
-
 }  // namespace
 
 void attend_in_float32(CudaContext& context, const PqAttention& args) {
   tally("in_float32");
   const int64_t streams = args.batch * args.heads;
-  const float* queries = widened(context, args.queries, streams * args.rows * args.keys.dim());
-  const Side keys = side_of(context, args, args.keys), values = side_of(context, args, args.values);
+  const float* queries =
+      as_elements<float>(context, args.queries, streams * args.rows * args.keys.dim());
+  const Side<float> keys(context, args, args.keys), values(context, args, args.values);
   const int64_t wholes =
       streams * ceil_div<int64_t>(args.rows, kRows) * ceil_div<int64_t>(args.values.dim(), kSlab);
   const Splits splits(context, args,
                       attention_splits(args.tokens, kWarp, wholes,
                                        Device::current().processors * kWarpsOnProcessor));
-  const bool fours = in_fours(queries, keys.dsub) && in_fours(keys.codebooks, keys.dsub) &&
-                     in_fours(values.codebooks, values.dsub);
   const int64_t tasks = wholes * splits.count();
-  launch(context, fours ? attend_in_float32_kernel<4> : attend_in_float32_kernel<1>,
+  launch(context, piece_for(args) == 4 ? attend_in_float32_kernel<4> : attend_in_float32_kernel<1>,
          {ceil_div<int64_t>(tasks, kThreads / kWarp), kThreads}, args, queries, keys, values,
          splits, tasks);
   splits.merge(context);

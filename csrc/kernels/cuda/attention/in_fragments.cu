@@ -278,7 +278,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int64_t sequence = has_task ? whole / bands : 0, before = int64_t{whole % bands} * kRows;
   const int64_t first_row = (sequence * args.heads + head) * args.rows + before;
   const int rows = static_cast<int>(min(args.rows - before, int64_t{kRows}));
-  const Span span = has_task ? splits.span(args, sequence, head, split, kStep)
+  const Span span = has_task ? Span::of(args, sequence, head)
+                                   .part(split, splits.count(), kStep)
                                    .part(warp_id() & (team - 1), team, kStep)
                              : Span{};
   Attender<kOperands, kDim, kDsub, kRows> attender(

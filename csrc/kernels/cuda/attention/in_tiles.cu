@@ -1,15 +1,14 @@
 // Half-precision queries of any shape. A block decodes a tile of tokens into shared memory, with
 // codewords that come through the caches. Each warp multiplies a band of 16 rows with it, 16 tokens
 // at a step. Where there are fewer bands than warps, a team shares the steps.
+#include "kernels/cuda/attention/sides.cuh"
 #include "kernels/cuda/attention/teams.cuh"
-#include "kernels/cuda/codes.cuh"
 
 namespace torchpq::cuda {
 namespace {
 
 constexpr int kWarps = 8, kResidentBlocks = 2;
 constexpr int kBand = 16, kStep = 16, kTile = 64;  // rows; tokens; tokens
-constexpr int kChunk = 8;                          // channels in 16 bytes
 constexpr int kSlab = 128;                         // wider values take several blocks
 
 using Result = WarpResult<kBand, kSlab>;
@@ -19,57 +18,30 @@ constexpr int stride_for(int64_t channels) {
   return static_cast<int>(round_up<int64_t>(channels, 2 * kChunk) / kChunk + 1);
 }
 
-struct Side {
-  Codes codes;
-  const uint16_t* codebooks;  // in the queries' dtype
-  int dim;
-  int dsub;
-  Divider by_dsub;
-
-  // Channels [first, first + kChunk) of a token, with zeros past the last.
-  template <int kPiece>
-  __device__ uint4 decode(const uint16_t* codebook, int64_t token, int first) const {
-    constexpr int kPieces = kChunk / kPiece;
-    const auto channel = [&](int i) { return min(first + i * kPiece, dim - kPiece); };
-    const auto sub = [&](int i) { return by_dsub.divide(channel(i)); };
-    uint32_t found[kPieces];
-    codes.gather(found, [&](int) { return token; }, sub);
-    union {
-      uint4 whole;
-      Piece<uint16_t, kPiece> pieces[kPieces];
-    } chunk;
-#pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      const uint32_t codeword = (sub(i) << codes.bits) + found[i];
-      chunk.pieces[i] = load_piece<kPiece>(codebook + ((codeword - sub(i)) * dsub + channel(i)));
-      if (first + i * kPiece >= dim) chunk.pieces[i] = {};
-    }
-    return chunk.whole;
-  }
-
-  // By the whole block, a lane for each token. Those past the span's end repeat its last.
-  template <int kPiece>
-  __device__ void decode_tile(int64_t head, Span span, int first_channel, int channels,
-                              uint4* tile) const {
-    constexpr int kTogether = kPiece, kApart = kWarps * kWarp / kTile;
-    const uint16_t* codebook = codebooks + (head * dim << codes.bits);
-    const int own = threadIdx.x % kTile, stride = stride_for(channels);
-    const int64_t token = span.first + min(int64_t{own}, span.count - 1);
-    if (own + kTile < span.count) prefetch_to_l2(codes.data + (token + kTile) * codes.bytes);
+// By the whole block, a lane for each token. Those past the span's end repeat its last.
+template <int kPiece, class T>
+__device__ void decode_tile(const Side<T>& side, int64_t head, Span span, int first_channel,
+                            int channels, uint4* tile) {
+  constexpr int kTogether = kPiece, kApart = kWarps * kWarp / kTile;
+  const T* codebook = side.codebook_of(head);
+  const int own = threadIdx.x % kTile, stride = stride_for(channels);
+  const int64_t token = span.first + min(int64_t{own}, span.count - 1);
+  if (own + kTile < span.count)
+    prefetch_to_l2(side.codes.data + (token + kTile) * side.codes.bytes);
 #pragma unroll 1
-    for (int first = uniform(threadIdx.x / kTile); first < stride - 1;
-         first += kTogether * kApart) {
-      uint4 chunks[kTogether];
+  for (int first = uniform(threadIdx.x / kTile); first < stride - 1; first += kTogether * kApart) {
+    uint4 chunks[kTogether];
 #pragma unroll
-      for (int i = 0; i < kTogether; ++i)
-        chunks[i] = decode<kPiece>(codebook, token, first_channel + (first + i * kApart) * kChunk);
+    for (int i = 0; i < kTogether; ++i) {
+      chunks[i] = as_words(side.template decode<kPiece>(
+          codebook, token, first_channel + (first + i * kApart) * kChunk));
+    }
 #pragma unroll
-      for (int i = 0; i < kTogether; ++i) {
-        if (first + i * kApart < stride - 1) tile[own * stride + first + i * kApart] = chunks[i];
-      }
+    for (int i = 0; i < kTogether; ++i) {
+      if (first + i * kApart < stride - 1) tile[own * stride + first + i * kApart] = chunks[i];
     }
   }
-};
+}
 
 // One warp's softmax. Lane 4g + t has rows g and g + 8.
 template <Operands kOperands>
@@ -125,8 +97,7 @@ class Band {
     Mass& mass = masses_[h];
     const float best = fmaxf(fmaxf(own[0], own[1]), fmaxf(own[2], own[3]));
     if (__any_sync(kAllLanes, best > mass.top + kHeadroom)) {
-      float top = fmaxf(mass.top, best);
-      for (const int lanes : {1, 2}) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, lanes));
+      const float top = max_over_lanes<4>(fmaxf(mass.top, best));
       const float shrink = flushed_exp2(mass.top - top);
       mass = {top, mass.total * shrink};
 #pragma unroll
@@ -168,9 +139,9 @@ __device__ void load_queries(const PqAttention& args, int64_t first_row, int row
 }
 
 // Blocks go head by head, so that those that run together share their codebooks.
-template <Operands kOperands>
+template <class T>
 __global__ void __launch_bounds__(kWarps* kWarp, kResidentBlocks)
-    attend_in_tiles_kernel(const __grid_constant__ PqAttention args, Side keys, Side values,
+    attend_in_tiles_kernel(const __grid_constant__ PqAttention args, Side<T> keys, Side<T> values,
                            const __grid_constant__ Splits splits, Tiling tiling) {
   uint32_t task = blockIdx.x;
   const auto take = [&](int64_t count) {
@@ -194,12 +165,12 @@ __global__ void __launch_bounds__(kWarps* kWarp, kResidentBlocks)
   const int warps_of_band = kWarps / tiling.bands;
   const int own_first = warp_id() / warps_of_band * kBand, member = warp_id() % warps_of_band;
   const bool multiplies = member < tiling.team() && own_first < rows;
-  Band<kOperands> band;
-  for (Span span = splits.span(args, sequence, head, split, kTile); span.count > 0;
-       span = {span.first + kTile, span.count - kTile}) {
+  Band<kOperandsOf<T>> band;
+  for (Span span = Span::of(args, sequence, head).part(split, splits.count(), kTile);
+       span.count > 0; span = {span.first + kTile, span.count - kTile}) {
     with_size<1, 2, 4>(tiling.piece, [&](auto piece) {
-      keys.decode_tile<piece>(head, span, 0, keys.dim, key_tile);
-      values.decode_tile<piece>(head, span, first_channel, channels, value_tile);
+      decode_tile<piece>(keys, head, span, 0, keys.dim, key_tile);
+      decode_tile<piece>(values, head, span, first_channel, channels, value_tile);
     });
     __syncthreads();
     const int tokens = multiplies ? static_cast<int>(min(span.count, int64_t{kTile})) : 0;
@@ -219,34 +190,9 @@ __global__ void __launch_bounds__(kWarps* kWarp, kResidentBlocks)
       tiling.team(), warps_of_band * kWarp);
 }
 
-template <Operands kOperands>
-__global__ void narrow_kernel(Floats from, int64_t count, uint16_t* to) {
-  for (int64_t i = grid_thread(); i < count; i += grid_threads())
-    to[i] = static_cast<uint16_t>(packed<kOperands>(load_float(from, i), 0));
-}
-
-bool is_read_in_place(const PqAttention& args, const CodedTokens& side) {
-  return side.codebooks.dtype == args.queries.dtype && aligned(side.codebooks.data, sizeof(uint2));
-}
-
-template <Operands kOperands>
-Side side_of(CudaContext& context, const PqAttention& args, const CodedTokens& side) {
-  const auto* codebooks = static_cast<const uint16_t*>(side.codebooks.data);
-  if (!is_read_in_place(args, side)) {
-    const int64_t count = args.heads * side.codebook_size();
-    uint16_t* copy = context.scratch<uint16_t>(count);
-    launch(context, narrow_kernel<kOperands>, thread_each(count), side.codebooks, count, copy);
-    codebooks = copy;
-  }
-  return {Codes(side.codes, args.batch * args.heads * args.tokens, side.format), codebooks,
-          static_cast<int>(side.dim()), static_cast<int>(side.dsub), Divider(side.dsub)};
-}
-
 // As many bands as there are, or as fit. None if the keys are too wide.
 Tiling tiling_for(const PqAttention& args) {
-  const int64_t dsubs = args.keys.dsub | args.values.dsub | 4;
-  Tiling tiling{power_of_two(ceil_div<int64_t>(args.rows, kBand), 1, kWarps),
-                static_cast<int>(dsubs & -dsubs)};
+  Tiling tiling{power_of_two(ceil_div<int64_t>(args.rows, kBand), 1, kWarps), piece_for(args)};
   const int room = Device::current().block_shared_bytes;
   while (tiling.bands > 0 && tiling.shared_bytes(args) > room) tiling.bands /= 2;
   return tiling;
@@ -257,35 +203,31 @@ int64_t count_wholes(const PqAttention& args, const Tiling& tiling) {
          ceil_div<int64_t>(args.values.dim(), kSlab);
 }
 
-template <Operands kOperands>
+template <class T>
 void attend(CudaContext& context, const PqAttention& args) {
   const Tiling tiling = tiling_for(args);
   const int64_t wholes = count_wholes(args, tiling);
   const Splits splits(
       context, args,
       attention_splits(args.tokens, kTile, wholes, Device::current().processors * kResidentBlocks));
-  launch(context, attend_in_tiles_kernel<kOperands>,
+  launch(context, attend_in_tiles_kernel<T>,
          {wholes * splits.count(), kWarps * kWarp, tiling.shared_bytes(args)}, args,
-         side_of<kOperands>(context, args, args.keys),
-         side_of<kOperands>(context, args, args.values), splits, tiling);
+         Side<T>(context, args, args.keys), Side<T>(context, args, args.values), splits, tiling);
   splits.merge(context);
 }
 
 }  // namespace
 
 bool fits_tiles(const PqAttention& args) {
-  if (args.queries.dtype == Dtype::kFloat32 ||
-      std::max(args.keys.codebook_size(), args.values.codebook_size()) > INT32_MAX) {
-    return false;
-  }
+  if (args.queries.dtype == Dtype::kFloat32 || !fits_sides(args)) return false;
   const Tiling tiling = tiling_for(args);
   return tiling.bands > 0 && count_wholes(args, tiling) <= INT32_MAX;
 }
 
 void attend_in_tiles(CudaContext& context, const PqAttention& args) {
   tally("in_tiles");
-  args.queries.dtype == Dtype::kFloat16 ? attend<Operands::kFloat16>(context, args)
-                                        : attend<Operands::kBfloat16>(context, args);
+  args.queries.dtype == Dtype::kFloat16 ? attend<__half>(context, args)
+                                        : attend<__nv_bfloat16>(context, args);
 }
 
 }  // namespace torchpq::cuda

@@ -10,6 +10,10 @@ namespace torchpq::cuda {
 // Sums are rescaled only when a weight would pass 2**kHeadroom.
 constexpr float kHeadroom = 8;
 
+template <class T>
+constexpr Operands kOperandsOf =
+    std::is_same_v<T, __half> ? Operands::kFloat16 : Operands::kBfloat16;
+
 template <Operands kOperands>
 __device__ uint32_t packed(float low, float high) {
   if constexpr (kOperands == Operands::kFloat16) return pack_halves(low, high);

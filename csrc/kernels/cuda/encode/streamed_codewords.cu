@@ -31,12 +31,9 @@ class Leaders {
 
   // By the row's four lanes. `sizes` are the row's.
   __device__ Rivals rivals(const Stream& stream, uint32_t sizes) const {
-    const auto over_row = [](float value) {
-      for (const int lanes : {1, 2}) value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, lanes));
-      return value;
-    };
     const auto product = static_cast<uint16_t>(products_);
-    const float best = over_row(first_), length = length_in(sizes), sum = stream.rounding.sum;
+    const float best = max_over_lanes<4>(first_), length = length_in(sizes),
+                sum = stream.rounding.sum;
     float error = 0, reach = 0;  // of the codeword that has the best merit; ties make it several
     for (uint32_t columns = columns_from(best); columns != 0; columns &= columns - 1) {
       const int codeword =
@@ -45,7 +42,7 @@ class Leaders {
       reach = fmaxf(reach, length_in(theirs));
       error = fmaxf(error, loss_in(sizes) * length_in(theirs) + length * loss_in(theirs));
     }
-    error = over_row(error), reach = over_row(reach);
+    error = max_over_lanes<4>(error), reach = max_over_lanes<4>(reach);
     const float scale = *stream.frame.scale, least = kUnderflowingDistance * scale;
     const float limit =
         best - fmaf(2.02f, fmaf(sum, 2 * reach * reach + length * length, error), least * least);

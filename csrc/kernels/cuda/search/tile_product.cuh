@@ -7,7 +7,7 @@
 #pragma once
 
 #include "kernels/cuda/search/plan.cuh"
-#include "kernels/cuda/search/wgmma.cuh"
+#include "kernels/cuda/wgmma.cuh"
 
 namespace torchpq::cuda {
 
@@ -28,29 +28,13 @@ struct TileChunks {
 // Adds to the sums; a product of terms replaces them.
 template <Operands kOperands, class Sum, int kSums>
 __device__ void multiply(Sum (&sums)[kSums], uint4 operand, TileChunks tile) {
-  // The high word is the distance between groups of eight vectors.
-  wgmma<kOperands>(sums, operand, uint64_t{8} << 32 | (tile.start + (tile.stride << 16)));
+  wgmma<kOperands>(sums, operand, describe(tile.start, tile.stride, 8));
 }
 
-// Keeps the compiler from moving a register's uses across this point.
-__device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-__device__ inline void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
-__device__ inline void pin(uint4& value) {
-  asm volatile("" : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)::"memory");
-}
-
-// From begin_products to finish_products, neither sums nor operands may be touched.
-__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-
-template <class Sum, int kSums>
-__device__ void finish_products(Sum (&sums)[kSums]) {
-  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
-  for (Sum& sum : sums) pin(sum);
-}
-
-// By each thread that wrote to a tile, before the barrier.
-__device__ inline void publish_tile() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+template <class Sums>
+__device__ void finish_products(Sums& sums) {
+  commit_products();
+  await_products<0>(sums);
 }
 
 #else

@@ -1,0 +1,382 @@
+// Many rows, on Hopper. A block has two warpgroups of 64 rows, which take turns on the tensor
+// cores: while one multiplies, the other weighs its logits. Turn i multiplies the queries with the
+// keys of tile i, and the weights of tile i - 1 with its values.
+#include "kernels/cuda/attention/panels.cuh"
+#include "kernels/cuda/search/arena.cuh"
+#include "kernels/cuda/wgmma.cuh"
+
+namespace torchpq::cuda {
+namespace {
+
+constexpr int kGroupRows = 64, kBlockRows = 2 * kGroupRows, kGroupThreads = 4 * kWarp;
+constexpr int kThreads = 2 * kGroupThreads;
+constexpr int kSharedChunks = (224 << 10) / sizeof(uint4);
+constexpr int kRoundTokens = 8192;
+constexpr int64_t kRoundBytes = kScratchLimit / 4;
+
+// Keys and values are both padded to kWidth. Sizes are in chunks of 16 bytes.
+template <class Element, int kWidth>
+struct Shape {
+  using T = Element;
+  static constexpr Operands kOperands = kOperandsOf<T>;
+  static constexpr int kParts = kPartsOf<T>, kChunks = kWidth / kChunk;
+  static constexpr int kTile = kParts > 1 ? 32 : kWidth <= 128 ? 128 : 64;  // for the registers
+  static constexpr int kQueries = kParts * kChunks * kBlockRows, kSide = kParts * kChunks * kTile;
+  static constexpr int kStages = std::min((kSharedChunks - kQueries) / (2 * kSide), 4);
+  static_assert(kStages >= 2);
+
+  // A thread's softmax for rows g and g + 8 of its warp, which it carries from round to round.
+  struct State {
+    Mass masses[2];
+    float sums[kWidth / 2];
+  };
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// The stages in shared memory, which the copy engine fills with what each turn needs.
+template <class S>
+class Ring {
+ public:
+  // A barrier must follow.
+  __device__ Ring(const uint4* panels, int tiles) : panels_(panels), tiles_(tiles) {
+    if (threadIdx.x != 0) return;
+    for (int stage = 0; stage < S::kStages; ++stage)
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(signal(stage)) : "memory");
+    publish_tile();
+    for (int turn = 0; turn < S::kStages; ++turn) send_for(turn);
+  }
+
+  // By one thread. The values of a tile lie right before the keys of the next.
+  __device__ void send_for(int turn) const {
+    if (turn > tiles_ || tiles_ == 0) return;
+    const int skipped = turn == 0 ? S::kSide : 0;
+    const int bytes = (turn == 0 || turn == tiles_ ? 1 : 2) * S::kSide * sizeof(uint4);
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(16 * (values(turn) + skipped)),
+        "l"(panels_ + (2 * turn - 1) * S::kSide + skipped), "r"(bytes), "r"(signal(turn))
+        : "memory");
+  }
+
+  __device__ static void await(int turn) {
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; "
+        "@!p bra again;}" ::"r"(signal(turn)),
+        "r"(turn / S::kStages % 2)
+        : "memory");
+  }
+
+  // Addresses in units of 16 bytes.
+  __device__ static uint32_t queries() { return shared_address(dynamic_shared<uint4>()) / 16; }
+  __device__ static uint32_t values(int turn) {
+    return queries() + S::kQueries + turn % S::kStages * 2 * S::kSide;
+  }
+  __device__ static uint32_t keys(int turn) { return values(turn) + S::kSide; }
+
+ private:
+  __device__ static uint32_t signal(int turn) {
+    __shared__ uint64_t signals[S::kStages];
+    return shared_address(signals + turn % S::kStages);
+  }
+
+  const uint4* panels_;
+  int tiles_;
+};
+
+// Calls body for the products of parts that float32 can see, the smallest first.
+template <int kParts, class Body>
+__device__ void for_part_pairs(const Body& body) {
+#pragma unroll
+  for (int order = kParts - 1; order >= 0; --order) {
+#pragma unroll
+    for (int left = 0; left <= order; ++left) body(left, order - left);
+  }
+}
+
+template <class S>
+class Warpgroup {
+ public:
+  __device__ Warpgroup(typename S::State& state, float scale)
+      : state_(state), scale_(scale), number_(uniform(threadIdx.x / kGroupThreads)) {}
+
+  __device__ void attend(const Ring<S>& ring, int tokens) {
+    const int tiles = ceil_div(tokens, S::kTile);
+    if (number_ == 1) pass_turn();
+    take_turn(0);
+    multiply_keys(0);
+    pass_turn();
+    await_products<0>(logits_);
+    weigh(tokens);
+    carry_weights();
+#pragma unroll 1
+    for (int turn = 1; turn < tiles; ++turn) {
+      take_turn(turn);
+      multiply_keys(turn);
+      multiply_values(turn);
+      pass_turn();
+      // The first warpgroup has begun this turn, so both are done with the one before.
+      if (threadIdx.x == kGroupThreads) ring.send_for(turn - 1 + S::kStages);
+      await_products<1>(logits_);
+      weigh(tokens - turn * S::kTile);
+      await_values();
+      carry_weights();
+    }
+    take_turn(tiles);
+    multiply_values(tiles);
+    if (number_ == 0) pass_turn();
+    await_values();
+  }
+
+ private:
+  static constexpr int kSteps = S::kTile / 16, kSums = S::kChunks * kChunk / 2;
+
+  __device__ void take_turn(int turn) const {
+    Ring<S>::await(turn);
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + number_), "n"(kThreads) : "memory");
+  }
+  __device__ void pass_turn() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(2 - number_), "n"(kThreads) : "memory");
+  }
+
+  __device__ void multiply_keys(int turn) {
+    const uint32_t queries = Ring<S>::queries() + number_ * kGroupRows, keys = Ring<S>::keys(turn);
+    begin_products();
+    for_part_pairs<S::kParts>([&](int left, int right) {
+#pragma unroll
+      for (int chunk = 0; chunk < S::kChunks; chunk += 2) {
+        wgmma_of_tiles<S::kOperands>(
+            logits_, describe(queries + (left * S::kChunks + chunk) * kBlockRows, kBlockRows, 8),
+            describe(keys + (right * S::kChunks + chunk) * S::kTile, S::kTile, 8),
+            chunk > 0 || right < S::kParts - 1);
+      }
+    });
+    commit_products();
+  }
+
+  // Tensor cores cut their sums off, and over a long range float32 would show that.
+  __device__ auto& growing_sums() {
+    if constexpr (S::kParts == 1)
+      return state_.sums;
+    else
+      return tile_sums_;
+  }
+
+  __device__ void multiply_values(int turn) {
+    begin_products();
+    for_part_pairs<S::kParts>([&](int left, int right) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const uint32_t values = Ring<S>::values(turn) + right * S::kChunks * S::kTile + 16 * step;
+        wgmma_transposed<S::kOperands>(growing_sums(), weights_[left][step],
+                                       describe(values, 8, S::kTile),
+                                       S::kParts == 1 || step > 0 || right < S::kParts - 1);
+      }
+    });
+    commit_products();
+  }
+
+  __device__ void await_values() {
+    await_products<0>(growing_sums());
+    if constexpr (S::kParts > 1) {
+      for (int i = 0; i < kSums; ++i) state_.sums[i] += tile_sums_[i];
+    }
+  }
+
+  // Turns the logits into weights, while the sums are still being added to.
+  __device__ void weigh(int tokens) {
+    for (float& logit : logits_) logit *= scale_;
+    if (tokens < S::kTile) {
+#pragma unroll
+      for (int i = 0; i < S::kTile / 2; ++i) {
+        if (i / 4 * 8 + 2 * (lane_id() % 4) + i % 2 >= tokens) logits_[i] = -INFINITY;
+      }
+    }
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      Mass& mass = state_.masses[h];
+      float top = mass.top, totals[2] = {};
+#pragma unroll
+      for (int i = 2 * h; i < S::kTile / 2; i += 4)
+        top = fmaxf(top, fmaxf(logits_[i], logits_[i + 1]));
+      top = max_over_lanes<4>(top);
+#pragma unroll
+      for (int i = 2 * h; i < S::kTile / 2; i += 4) {
+        for (int e = 0; e < 2; ++e)
+          totals[e] += logits_[i + e] = flushed_exp2(logits_[i + e] - top);
+      }
+      shrinks_[h] = flushed_exp2(mass.top - top);
+      mass = {top, fmaf(mass.total, shrinks_[h], totals[0] + totals[1])};
+    }
+  }
+
+  // Readies the weights and the sums for the next turn.
+  __device__ void carry_weights() {
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) {
+      state_.sums[i] *= shrinks_[i / 2 % 2];
+      pin(state_.sums[i]);
+    }
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      uint32_t words[4][S::kParts];
+      for (int i = 0; i < 4; ++i) {
+        split_pair<typename S::T>(logits_[8 * step + 2 * i], logits_[8 * step + 2 * i + 1],
+                                  words[i]);
+      }
+      for (int part = 0; part < S::kParts; ++part)
+        pin(weights_[part][step] = {words[0][part], words[1][part], words[2][part],
+                                    words[3][part]});
+    }
+  }
+
+  typename S::State& state_;
+  float scale_;
+  int number_;
+  float logits_[S::kTile / 2];
+  float shrinks_[2];
+  uint4 weights_[S::kParts][kSteps];
+  float tile_sums_[kSums];
+};
+
+// To (parts, chunks, kBlockRows) in shared memory. Rows past the last repeat it.
+template <class S>
+__device__ void load_queries(const PqAttention& args, int64_t first_row, int rows, bool fours) {
+  using T = S::T;
+  const int dim = static_cast<int>(args.keys.dim()), row = threadIdx.x % kBlockRows;
+  const T* own = static_cast<const T*>(args.queries.data) + (first_row + min(row, rows - 1)) * dim;
+#pragma unroll 4
+  for (int i = 0; i < S::kChunks / 2; ++i) {
+    const int chunk = threadIdx.x / kBlockRows * (S::kChunks / 2) + i;
+    Piece<T, kChunk> values;
+    for (int half = 0; half < 2; ++half) {
+      const Four<T> four = load_four(own, chunk * kChunk + 4 * half, dim, fours);
+      for (int j = 0; j < 4; ++j) values.values[4 * half + j] = four.values[j];
+    }
+    store_chunk(values, dynamic_shared<uint4>() + chunk * kBlockRows + row,
+                S::kChunks * kBlockRows);
+  }
+  publish_tile();
+}
+
+// Calls body(value, place) for each float of a thread's state, and its place among a round's.
+template <class S, class Body>
+__device__ void for_carried(typename S::State& state, const Body& body) {
+  int64_t place = int64_t{blockIdx.x} * kThreads * (sizeof(state) / sizeof(float)) + threadIdx.x;
+  const auto next = [&](float& value) { body(value, place), place += kThreads; };
+  for (Mass& mass : state.masses) next(mass.top), next(mass.total);
+#pragma unroll
+  for (float& sum : state.sums) next(sum);
+}
+
+#endif
+
+template <class S>
+__global__ void __launch_bounds__(kThreads, 1)
+    attend_in_panels_kernel(const __grid_constant__ PqAttention args,
+                            const __grid_constant__ Round round,
+                            const __grid_constant__ Splits splits, float* carried, bool fours) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  const int bands = static_cast<int>(ceil_div<int64_t>(args.rows, kBlockRows));
+  const int split = blockIdx.x / bands % splits.count(),
+            stream = blockIdx.x / bands / splits.count();
+  const int64_t before = int64_t{blockIdx.x % bands} * kBlockRows;
+  const int64_t first_row = (round.first_stream + stream) * args.rows + before;
+  const int rows = static_cast<int>(min(args.rows - before, int64_t{kBlockRows}));
+  const Span span = Span{0, max(round.span(args, stream).count, int64_t{0})}.part(
+      split, splits.count(), S::kTile);
+  const int tokens = static_cast<int>(span.count);
+  const bool is_first = round.done == 0, is_last = round.done + kRoundTokens >= args.tokens;
+  if (tokens == 0 && !is_first && !is_last) return;
+
+  const Ring<S> ring(
+      round.panels + (int64_t{stream} * round.tiles + span.first / S::kTile) * 2 * S::kSide,
+      ceil_div(tokens, S::kTile));
+  load_queries<S>(args, first_row, rows, fours);
+  typename S::State state{{Mass::none(), Mass::none()}};
+  if (!is_first) for_carried<S>(state, [&](float& value, int64_t at) { value = carried[at]; });
+  __syncthreads();
+  if (tokens > 0) Warpgroup<S>(state, args.scale * kLog2E).attend(ring, tokens);
+  if (!is_last) return for_carried<S>(state, [&](float value, int64_t at) { carried[at] = value; });
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    const int row = 16 * warp_id() + lane_id() / 4 + 8 * h;
+    const Mass mass{state.masses[h].top, sum_over_lanes(state.masses[h].total, 4)};
+    if (row < rows) splits.hand_in<typename S::T>(first_row + row, split, mass, state.sums, h);
+  }
+#endif
+}
+
+template <class S>
+void attend(CudaContext& context, const PqAttention& args) {
+  using T = S::T;
+  const int64_t tokens = std::min<int64_t>(args.tokens, kRoundTokens);
+  Round round{nullptr, S::kChunks, S::kTile, static_cast<int>(ceil_div<int64_t>(tokens, S::kTile))};
+  const int64_t streams = args.batch * args.heads, bands = ceil_div<int64_t>(args.rows, kBlockRows);
+  const int64_t stream_chunks = int64_t{round.tiles} * 2 * S::kSide;
+  const int64_t band_floats = args.tokens > tokens ? kThreads * sizeof(typename S::State) / 4 : 0;
+  const int64_t fitting = kRoundBytes / (16 * stream_chunks + 4 * bands * band_floats);
+  const int64_t together = ceil_div(streams, ceil_div(streams, std::max<int64_t>(fitting, 1)));
+  const Splits splits(
+      context, args,
+      attention_splits(tokens, 2 * S::kTile, together * bands, Device::current().processors));
+  float* carried = nullptr;
+  Arena::allocate(context, [&](Arena& arena) {
+    arena.take(round.panels, together * stream_chunks);
+    arena.take(carried, together * bands * splits.count() * band_floats);
+  });
+  const Side<T> keys(context, args, args.keys), values(context, args, args.values);
+  const bool fours = in_fours(static_cast<const T*>(args.queries.data), keys.dim);
+  for (; round.first_stream < streams; round.first_stream += together) {
+    const int64_t count = std::min(together, streams - round.first_stream);
+    for (round.done = 0; round.done < args.tokens; round.done += kRoundTokens) {
+      tally("in_panels");
+      launch(context, decode_panels_kernel<T>,
+             {count * 2 * round.tiles * S::kTile / kDecodedTokens, kDecodingWarps * kWarp}, args,
+             keys, values, round, piece_for(args));
+      launch(context, attend_in_panels_kernel<S>,
+             {count * bands * splits.count(), kThreads,
+              16 * (S::kQueries + S::kStages * 2 * S::kSide)},
+             args, round, splits, carried, fours);
+    }
+  }
+  splits.merge(context);
+}
+
+template <class T, int kWidth, int... kWider>
+void attend_at_width(CudaContext& context, const PqAttention& args) {
+  if constexpr (sizeof...(kWider) > 0) {
+    if (std::max(args.keys.dim(), args.values.dim()) > kWidth)
+      return attend_at_width<T, kWider...>(context, args);
+  }
+  attend<Shape<T, kWidth>>(context, args);
+}
+
+// Without wgmma the kernel is empty, and has no signals in shared memory.
+bool has_kernel() {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, attend_in_panels_kernel<Shape<__half, 128>>));
+  return attributes.sharedSizeBytes > 0;
+}
+
+}  // namespace
+
+// With fewer rows or tokens, decoding them where they are used costs less.
+bool fits_panels(const PqAttention& args) {
+  const bool is_float = args.queries.dtype == Dtype::kFloat32;
+  return args.rows > (is_float ? 8 : kBlockRows) && args.tokens >= (is_float ? 32 : 256) &&
+         std::max(args.keys.dim(), args.values.dim()) <= (is_float ? 128 : 256) &&
+         fits_sides(args) && has_kernel();
+}
+
+void attend_in_panels(CudaContext& context, const PqAttention& args) {
+  with_elements(args.queries, [&]<class T>(const T*) {
+    if constexpr (kPartsOf<T> > 1)
+      attend_at_width<T, 64, 96, 128>(context, args);
+    else
+      attend_at_width<T, 64, 96, 128, 192, 256>(context, args);
+  });
+}
+
+}  // namespace torchpq::cuda
