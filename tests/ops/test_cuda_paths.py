@@ -25,7 +25,12 @@ from ops.filters import KINDS, SHAPES
 from ops.inputs import METRICS
 from ops.scans import cuda_scan
 from ops.searches import Search, check_probe_and_search, check_search
-from ops.test_attention import Attention, check_attention, check_tiles_with_float32_codebooks
+from ops.test_attention import (
+    Attention,
+    check_attention,
+    check_tiles_with_float32_codebooks,
+    has_panels,
+)
 from ops.test_codec import Codec
 from ops.test_hamming import Hamming
 from ops.test_index_searches import ROWS, check_index_search
@@ -68,14 +73,33 @@ searches(
     "bounded",
     CODED,
     Search(70, 701, 160, 1),
-    Search(70, 701, 128, 2, mask="half"),
+    Search(300, 701, 128, 2, mask="half"),
     Search(70, 701, 125, 4, bits=6),
-    Search(70, 701, 96, 8),
+    Search(300, 701, 96, 8),
     Search(70, 301, 96, 16, bits=5),
     Search(20, 101, 99, 32, bits=3),
     Search(20, 101, 99, 64, bits=2),
     shows=["row_tiles", "rescored"],
 )
+# The same with a table in slices, of which the last may be short.
+searches(
+    "bounded",
+    CODED,
+    Search(20, 9001, 256, 1),
+    Search(60, 9001, 128, 2, mask="half"),
+    Search(20, 9001, 129, 2, shift=True),
+    Search(40, 9001, 96, 4, data="normal"),
+    Search(40, 9001, 48, 4, bits=9),
+    Search(60, 9001, 33, 8, mask="half"),
+    Search(20, 9001, 96, 8, bits=7),
+    Search(40, 9001, 192, 4, bits=4),
+    Search(20, 9001, 96, 16),
+    shows=["sliced", "rescored"],
+)
+searches("bounded", ["pq_search"], Search(100, 150_001, 32, 8, data="normal"), shows=["sliced"])
+for metric in METRICS:
+    case = Search(20, 9001, 40, 8, data="normal")
+    path("bounded", check_index_search, ROWS[0], "inverted", case, metric, shows=["sliced"])
 for dtype in FLOATS:
     for scan in ("exact", "bounded"):
         widths = [(3, 11), (16, 4), (33, 7), (40, 8)]
@@ -259,6 +283,13 @@ for dtype in FLOATS[1:]:
     path("fastest", check_tiles_with_float32_codebooks, dtype, shows=["in_tiles"])
 for case in (Attention(101, 35, 4), Attention(20, 1001, 3, bits=2, dtype=torch.float16)):
     path("fastest", check_attention, case, shows=["in_float32"])
+if torch.cuda.is_available() and has_panels():
+    for dtype, m in product(FLOATS, (13, 24, 32, 48, 61)):
+        if dtype != torch.float32 or m <= 32:
+            case = Attention(300, m, 4, q=33, dtype=dtype)
+            path("fastest", check_attention, case, shows=["in_panels"])
+    for case in (Attention(8300, 5, 3, q=3, bits=6), Attention(33, 7, 2, q=3)):
+        path("fastest", check_attention, case, shows=["in_panels"])
 
 for width in (7, 12, 32):
     path("fastest", training.test_take_rows, width)
@@ -304,5 +335,7 @@ def test_every_kernel_is_launched():
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         for name in PATHS:
             follow(name)
+    if not has_panels():
+        built = {kernel for kernel in built if "_panels_" not in kernel}
     assert len(built) > 50
     assert sorted(built ^ kernels_among(event.name for event in profiler.events())) == []

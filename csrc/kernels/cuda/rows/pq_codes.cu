@@ -187,17 +187,22 @@ class CodeRows {
 
   __device__ void open() { codes_.open(); }
 
-  __device__ void enter(int list, uint4* memory, bool is_first) {
-    const uint4* own = tables_ + (is_zoned_ ? list * table_chunks_ : 0);
+  __device__ const uint4* table_of(int list) const {
+    return tables_ + (is_zoned_ ? list * table_chunks_ : 0);
+  }
+  __device__ void decode_from(const uint4* table) { table_ = table; }
+
+  __device__ void enter(int list, uint4* memory, bool is_new) {
+    const uint4* own = table_of(list);
     table_ = memory != nullptr ? memory : own;
-    if (memory == nullptr || !(is_first || is_zoned_)) return;
+    if (memory == nullptr || !is_new) return;
     for (int i = threadIdx.x; i < table_chunks_; i += blockDim.x) memory[i] = own[i];
   }
 
   __device__ void prefetch(int row) const { prefetch_line(codes_.data + codes_.start_of(row)); }
 
   template <class Body>
-  __device__ void with_decoder(const Body& body) const {
+  __device__ __forceinline__ void with_decoder(const Body& body) const {
     if (piece_ == 1) return body(Decoder<1, true>{*this});
     if (in_bytes_) return with_piece<true>(body);
     with_piece<false>(body);
@@ -246,7 +251,7 @@ class CodeRows {
   };
 
   template <bool kBytes, class Body>
-  __device__ void with_piece(const Body& body) const {
+  __device__ __forceinline__ void with_piece(const Body& body) const {
     if (piece_ == 2) return body(Decoder<2, kBytes>{*this});
     if (piece_ == 4) return body(Decoder<4, kBytes>{*this});
     body(Decoder<8, kBytes>{*this});

@@ -19,6 +19,7 @@
 #include "kernels/cuda/search/query_tile_pass.cuh"
 #include "kernels/cuda/search/rescore.cuh"
 #include "kernels/cuda/search/row_tile_pass.cuh"
+#include "kernels/cuda/search/sliced_pass.cuh"
 #include "kernels/cuda/search/thresholds.cuh"
 
 namespace torchpq::cuda {
@@ -28,12 +29,16 @@ void run_pass(CudaContext& context, const ProductPass& pass, const Rows& rows, c
   const Bound bound = any.for_pass(pass.workspace, pass.sample);
   const RowTiles& of_rows = pass.workspace.plan.row_tiles;
   const QueryTiles& of_queries = pass.workspace.plan.query_tiles;
-  if (pass.sample || of_queries.capacity == 0)
-    launch(context, row_tile_kernel<Rows, Bound>,
-           {of_rows.blocks, of_rows.threads, of_rows.shared_bytes}, pass, rows, bound);
-  else
-    launch(context, query_tile_kernel<Rows, Bound>,
-           {of_queries.blocks, kQueryTileThreads, of_queries.shared_bytes}, pass, rows, bound);
+  if (pass.sample || of_queries.capacity == 0) {
+    return launch(context, row_tile_kernel<Rows, Bound>,
+                  {of_rows.blocks, of_rows.threads, of_rows.shared_bytes}, pass, rows, bound);
+  }
+  auto kernel = query_tile_kernel<Rows, Bound>;
+  if constexpr (requires { &Rows::table_of; }) {
+    if (of_queries.slice_bytes > 0) kernel = sliced_kernel<Rows, Bound>;
+  }
+  launch(context, kernel, {of_queries.blocks, kQueryTileThreads, of_queries.shared_bytes}, pass,
+         rows, bound);
 }
 
 // The search for batches. Tensor cores estimate every score; a sample of the estimates gives each
@@ -46,7 +51,8 @@ QueryList bounded_scan(const Job& job, const BoundedPlan& plan, const Operand& q
   const Problem problem = queries.in_zones(job.problem);
   auto bound = queries.bound();
   tally("bounded");
-  tally(plan.query_tiles.capacity > 0 ? "query_tiles" : "row_tiles");
+  const QueryTiles& tiles = plan.query_tiles;
+  tally(tiles.slice_bytes > 0 ? "sliced" : tiles.capacity > 0 ? "query_tiles" : "row_tiles");
   tally("sampled", plan.passes[1].shift > 0 ? problem.queries : 0);
   tally("rescored_by_table", plan.rescoring.by_table);
   const Workspace workspace(context, problem, plan);

@@ -142,23 +142,26 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
 }
 
-}  // namespace
-
 // Each zone decodes all rows again, which only many queries repay.
-NarrowedQueries::NarrowedQueries(const Job& job, const BoundedPlan& plan,
-                                 const FloatQueries& queries, const Sample& sample,
-                                 const Padding& padding, int64_t table_bytes)
-    : queries(queries), frame(measure_frame(job.context, sample, padding)) {
+Zones zones_for(const Job& job, const BoundedPlan& plan, const FloatQueries& queries,
+                int64_t table_bytes) {
   const Problem& problem = job.problem;
   const bool are_many = problem.queries >= Zones::kMost * kQueriesAtOnce;
   if (!problem.lists.flat() || queries.metric != Metric::kL2 || table_bytes > kScratchLimit / 64 ||
       !affords(are_many ? plan.cycles : 0, 4 * launch_cycles(job.device))) {
-    return;
+    return {};
   }
-  const Zones found = find_zones(job.context, queries.values, problem.queries, queries.dim);
-  frame = centred_on_zones(job.context, frame, found, queries.centroids);
-  zones = found.of_vector;
+  return find_zones(job.context, queries.values, problem.queries, queries.dim);
 }
+
+}  // namespace
+
+NarrowedQueries::NarrowedQueries(const Job& job, const BoundedPlan& plan,
+                                 const FloatQueries& queries, const Sample& sample,
+                                 const Padding& padding, int64_t table_bytes)
+    : queries(queries),
+      zones(zones_for(job, plan, queries, table_bytes)),
+      frame(measure_frame(job.context, sample, padding, zones, queries.centroids)) {}
 
 void NarrowedQueries::prepare(CudaContext& context, const Problem& batch, int64_t first_query,
                               const Workspace& workspace) const {

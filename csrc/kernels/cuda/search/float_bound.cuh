@@ -148,8 +148,8 @@ struct FloatBound {
 // The Operand of driver.cuh: queries, less their centroids, as float16 in the rows' frame.
 struct NarrowedQueries {
   FloatQueries queries;
+  Zones zones;
   Frame frame;
-  const uint8_t* zones = nullptr;  // (queries)
   const float* lengths = nullptr;  // of the rows, for the cosine
 
   // Measures the frame. `table_bytes` are those that each of its centres would need.
@@ -157,7 +157,8 @@ struct NarrowedQueries {
                   const Sample& sample, const Padding& padding, int64_t table_bytes = 0);
 
   Problem in_zones(Problem problem) const {
-    if (zones != nullptr) problem.lists.zones = zones, problem.lists.count = Zones::kMost;
+    if (zones.leaders != nullptr)
+      problem.lists.zones = zones.of_vector, problem.lists.count = Zones::kMost;
     return problem;
   }
 

@@ -19,7 +19,8 @@ __device__ float mean_of(const float (&values)[kPerLane], const Term& term) {
 // A warp a position (they fill whole blocks), over at most 256 evenly spaced values. A stray one
 // would pull the mean away from all others, so the centre is that of those near it.
 __global__ void measure_frame_kernel(const __grid_constant__ Sample sample,
-                                     const __grid_constant__ Frame frame) {
+                                     const __grid_constant__ Frame frame, Zones zones,
+                                     const float* centroid) {
   const int position = static_cast<int>(grid_thread() / kWarp),
             dim = frame.padding.source(position);
   const int64_t stride = ceil_div<int64_t>(sample.count, kPerLane * kWarp);
@@ -37,18 +38,11 @@ __global__ void measure_frame_kernel(const __grid_constant__ Sample sample,
     if (isfinite(value)) spread = fmaxf(spread, fabsf(value - centre));
   }
   spread = max_over_warp(spread);
-  if (lane_id() == 0) frame.centre[position] = centre, frame.spread[position] = spread;
-}
-
-__global__ void centre_on_zones_kernel(const __grid_constant__ Frame frame, const float* common,
-                                       Zones zones, const float* centroid) {
-  const int index = static_cast<int>(grid_thread()), position = index % frame.positions;
-  if (index >= frame.centres * frame.positions) return;
-  const float* leader = zones.leader(index / frame.positions);
-  const int dim = frame.padding.source(position);
-  frame.centre[index] = leader == nullptr || dim < 0
-                            ? common[position]
-                            : leader[dim] - (centroid != nullptr ? centroid[dim] : 0);
+  if (lane_id() == 0) frame.spread[position] = spread;
+  if (lane_id() >= frame.centres) return;
+  const float* leader = dim >= 0 ? zones.leader(lane_id()) : nullptr;
+  frame.centre[lane_id() * frame.positions + position] =
+      leader == nullptr ? centre : leader[dim] - (centroid != nullptr ? centroid[dim] : 0);
 }
 
 // The median of three rows ignores one stray value.
@@ -65,34 +59,26 @@ __global__ void centre_on_lists_kernel(const __grid_constant__ Frame frame, Floa
   frame.centre[index] = isfinite(centre) ? centre : 0;
 }
 
-Frame with_room(CudaContext& context, Frame frame, int64_t centres) {
-  frame.centres = static_cast<int>(centres);
-  frame.centre = context.scratch<float>(centres * frame.positions);
-  return frame;
-}
-
 }  // namespace
 
-Frame measure_frame(CudaContext& context, const Sample& sample, const Padding& padding) {
+Frame measure_frame(CudaContext& context, const Sample& sample, const Padding& padding,
+                    const Zones& zones, const float* centroid) {
   const int positions = static_cast<int>(padding.steps() * kStepBytes / sizeof(__half));
-  float* memory = context.scratch<float>(2 * positions + 1);
-  const Frame frame{padding, positions, memory, memory + positions, memory + 2 * positions};
-  launch(context, measure_frame_kernel, thread_each(int64_t{positions} * kWarp), sample, frame);
+  const int centres = zones.leaders != nullptr ? Zones::kMost : 1;
+  float* centre = context.scratch<float>(int64_t{centres + 1} * positions + 1);
+  float* spread = centre + int64_t{centres} * positions;
+  const Frame frame{padding, positions, centre, spread, spread + positions, centres};
+  launch(context, measure_frame_kernel, thread_each(int64_t{positions} * kWarp), sample, frame,
+         zones, centroid);
   return frame;
-}
-
-Frame centred_on_zones(CudaContext& context, const Frame& frame, const Zones& zones,
-                       const float* centroid) {
-  const Frame zoned = with_room(context, frame, Zones::kMost);
-  launch(context, centre_on_zones_kernel, thread_each(Zones::kMost * frame.positions), zoned,
-         frame.centre, zones, centroid);
-  return zoned;
 }
 
 Frame centred_on_lists(CudaContext& context, const Frame& frame, Floats points,
                        const Lists& lists) {
   tally("list_centres");
-  const Frame local = with_room(context, frame, lists.count);
+  Frame local = frame;
+  local.centres = static_cast<int>(lists.count);
+  local.centre = context.scratch<float>(lists.count * frame.positions);
   launch(context, centre_on_lists_kernel, thread_each(lists.count * frame.positions), local, points,
          lists);
   return local;

@@ -89,11 +89,10 @@ class Narrowing {
   float scale_ = 0;
 };
 
-Frame measure_frame(CudaContext& context, const Sample& sample, const Padding& padding);
-
-// With a centre for each zone: its leader, less `centroid` unless that is null.
-Frame centred_on_zones(CudaContext& context, const Frame& frame, const Zones& zones,
-                       const float* centroid);
+// If zones were looked for, it has a centre for each: its leader, less `centroid` unless that is
+// null.
+Frame measure_frame(CudaContext& context, const Sample& sample, const Padding& padding,
+                    const Zones& zones = {}, const float* centroid = nullptr);
 
 // With a centre among the points of each list, which have no centroid to take off.
 Frame centred_on_lists(CudaContext& context, const Frame& frame, Floats points, const Lists& lists);

@@ -77,9 +77,12 @@ std::optional<BoundedPlan> plan_bounded_scan(const Device& device, const Problem
   if (!row_tiles) return std::nullopt;
   BoundedPlan plan{static_cast<int>(costs.steps), costs.vector_per_pair, *row_tiles,
                    fit_query_tiles(device, costs)};
-  const bool by_query_tiles = plan.query_tiles.capacity > 0;
-
   const Workload work(lists, problem.queries);
+  if (plan.query_tiles.slice_bytes > 0 &&
+      work.cycles(plan.query_tiles, costs) >= work.cycles(plan.row_tiles, costs, 0)) {
+    plan.query_tiles = {};
+  }
+  const bool by_query_tiles = plan.query_tiles.capacity > 0;
   const auto vector_bytes = [&](double probes) {
     return costs.steps * kStepBytes * (costs.vector_per_pair ? probes : 1);
   };

@@ -19,6 +19,7 @@ constexpr int kMostRescoreThreads = 512;
 constexpr int kQueryTileThreads = 4 * kWarpgroup;
 constexpr int kQueriesAtOnce = 128, kQueryGranule = 32, kMostTileQueries = 1024;
 constexpr int kQueuedHits = 128;  // a warp
+constexpr int kSliceSteps = 2, kSweepRows = kQueryTileThreads, kMostSlicedQueries = 64;
 constexpr int kHitQueueBytes = kQueryTileThreads / kWarp * kQueuedHits * sizeof(uint32_t);
 
 // Within a step of a query, word 4i + t lies at 4t + i, so that lane t of a tensor-core operand
@@ -57,12 +58,14 @@ struct RowTiles {
   int shared_bytes;
 };
 
-// The launch of query_tile_pass.cuh, which makes the full pass unless `capacity` is 0.
+// The launch of query_tile_pass.cuh or sliced_pass.cuh, which makes the full pass unless `capacity`
+// is 0.
 struct QueryTiles {
   int capacity;  // queries
   int blocks;
   int table_offset;  // in shared memory; 0 if the table stays in global memory
   int shared_bytes;
+  int slice_bytes = 0;  // unless the table is whole
 };
 
 struct Rescoring {

@@ -3,8 +3,9 @@
 //
 // Rows describes one kind of row:
 //   void open()                  once a thread
-//   void enter(list, memory, is_first)  by a whole block, for each item. Unless `memory` is null,
+//   void enter(list, memory, is_new)  by a whole block, for each item. Unless `memory` is null,
 //                                the table of decoding is to lie there after the next barrier.
+//                                It does already, unless the item's zone is new to the block.
 //   void prefetch(int row)
 //   void with_decoder(body)      calls body(decoder), which has two stages so that loads overlap:
 //     auto fetch(int row, int chunk)

@@ -1,7 +1,7 @@
 // A tile of a list's queries in shared memory, and the hits that rows score against it.
 //
 // A block's memory holds the warps' queues of hits, the tile's (1 + 4 * steps, capacity) chunks,
-// the numbers of its queries, and perhaps the table that rows are decoded from.
+// the numbers of its queries, and perhaps the table that rows are decoded from, or slices of it.
 #pragma once
 
 #include <cuda_pipeline.h>
@@ -15,6 +15,7 @@ struct QueryTile {
   const Item& item;
 
   __device__ TileChunks chunks() const { return TileChunks::at(memory(), capacity()); }
+  __device__ const uint32_t* term_words() const { return reinterpret_cast<uint32_t*>(memory()); }
   __device__ int* numbers() const {
     return reinterpret_cast<int*>(memory() + (1 + 4 * workspace.plan.steps) * capacity());
   }
@@ -64,6 +65,52 @@ struct QueryTile {
  private:
   __device__ int capacity() const { return workspace.plan.query_tiles.capacity; }
   __device__ static uint4* memory() { return dynamic_shared<uint4>() + kHitQueueBytes / 16; }
+};
+
+// The items that a block takes, one after another. Its first warp looks one ahead.
+class ItemWalk {
+ public:
+  __device__ explicit ItemWalk(const ProductPass& pass) : pass_(pass) {
+    if (warp_id() == 0) find(0, blockIdx.x);
+  }
+
+  __device__ bool next() {
+    __syncthreads();
+    turn_ ^= 1;
+    return uniform(items()[turn_].list) >= 0;
+  }
+
+  template <class Rows>
+  __device__ QueryTile start(const Rows& rows) {
+    const Item& item = items()[turn_];
+    taken_ = threadIdx.x == 0 ? atomicAdd(pass_.workspace.items_taken, 1) : 0;
+    if (threadIdx.x < kQueryTileThreads / 2)
+      rows.prefetch(min(item.row_at(item.begin + threadIdx.x), item.list_end - 1));
+    return {pass_.workspace, item};
+  }
+
+  template <class Bound>
+  __device__ void load(const QueryTile& tile, const Bound& bound) const {
+    tile.load(bound, [&] {
+      if (warp_id() == 0) find(turn_ ^ 1, gridDim.x + __shfl_sync(kAllLanes, taken_, 0));
+    });
+    QueryTile{pass_.workspace, items()[turn_ ^ 1]}.prefetch();
+  }
+
+ private:
+  __device__ static Item* items() {
+    __shared__ Item both[2];
+    return both;
+  }
+
+  __device__ void find(int turn, int64_t index) const {
+    const Item found = find_item(pass_.problem, pass_.workspace.grouping, false, index);
+    if (lane_id() == 0) items()[turn] = found;
+  }
+
+  const ProductPass& pass_;
+  int turn_ = 1;
+  int64_t taken_;
 };
 
 // A warp's hits within one item. They gather in shared memory, so that many share the wait for

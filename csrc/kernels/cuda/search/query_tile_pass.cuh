@@ -76,35 +76,19 @@ template <class Rows, class Bound>
 __global__ void __launch_bounds__(kQueryTileThreads, 1)
     query_tile_kernel(const __grid_constant__ ProductPass pass, Rows rows,
                       const __grid_constant__ Bound bound) {
-  __shared__ Item items[2];
-  const Workspace& workspace = pass.workspace;
-  const BoundedPlan& plan = workspace.plan;
-  // The first warp looks one item ahead.
-  const auto find = [&](Item& item, int64_t index) {
-    const Item found = find_item(pass.problem, workspace.grouping, false, index);
-    if (lane_id() == 0) item = found;
-  };
-  if (warp_id() == 0) find(items[0], blockIdx.x);
-  rows.open();
+  const BoundedPlan& plan = pass.workspace.plan;
   const int offset = plan.query_tiles.table_offset;
   uint4* table = offset > 0 ? dynamic_shared<uint4>() + offset / 16 : nullptr;
-  __syncthreads();
-
-  for (int done = 0; uniform(items[done % 2].list) >= 0; ++done) {
-    const int turn = done % 2;
-    const QueryTile tile{workspace, items[turn]};
-    int64_t taken = 0;
-    if (threadIdx.x == 0) taken = atomicAdd(workspace.items_taken, 1);
-    if (threadIdx.x < kQueryTileThreads / 2)
-      rows.prefetch(min(tile.item.row_at(tile.item.begin + threadIdx.x), tile.item.list_end - 1));
-    rows.enter(uniform(tile.item.list), table, done == 0);
-    tile.load(bound, [&] {
-      if (warp_id() == 0) find(items[turn ^ 1], gridDim.x + __shfl_sync(kAllLanes, taken, 0));
-    });
-    QueryTile{workspace, items[turn ^ 1]}.prefetch();
+  ItemWalk walk(pass);
+  rows.open();
+  for (int last_zone = -1; walk.next();) {
+    const QueryTile tile = walk.start(rows);
+    const int list = uniform(tile.item.list), zone = pass.problem.lists.flat() ? list : 0;
+    rows.enter(list, table, zone != last_zone);
+    last_zone = zone;
+    walk.load(tile, bound);
     with_size<1, 2, 3, kStageSteps>(
         plan.steps, [&](auto steps) { multiply_rows<steps>(pass.problem, rows, bound, tile); });
-    __syncthreads();
   }
 }
 

@@ -6,6 +6,7 @@ namespace {
 constexpr int kCountWarps = 8;
 constexpr int kWindowLists = 1 << 15;
 constexpr int kSumThreads = 1024;
+constexpr int kFew = 8 * kSumThreads;  // lists and pairs, that a block can count for itself
 
 // A warp a query. A bitmap over a window of the lists finds repeated probes.
 __global__ void count_pairs_kernel(const __grid_constant__ Problem problem,
@@ -44,18 +45,42 @@ __global__ void count_distinct_pairs_kernel(const __grid_constant__ Problem prob
       list < 0 ? -1 : static_cast<int>(atomicAdd(&grouping.list_pairs[list * kCounterStride], 1));
 }
 
-// Three blocks: the prefix sums of each pass's items, and of the pairs.
+// The same by one block, into shared memory.
+__device__ void count_few_pairs(const Lists& lists, int pairs, int* pair_ranks) {
+  int* counts = dynamic_shared<int>();
+  int probed[kFew / kSumThreads];
+#pragma unroll
+  for (int i = 0; i < kFew / kSumThreads; ++i) {
+    const int pair = i * kSumThreads + threadIdx.x;
+    probed[i] = pair < pairs ? lists.probed(pair) : -1;
+  }
+  for (int list = threadIdx.x; list < lists.count; list += kSumThreads) counts[list] = 0;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kFew / kSumThreads; ++i) {
+    const int pair = i * kSumThreads + threadIdx.x;
+    const int rank = probed[i] < 0 ? -1 : atomicAdd(counts + probed[i], 1);
+    if (pair < pairs && pair_ranks != nullptr) pair_ranks[pair] = rank;
+  }
+  __syncthreads();
+}
+
+// Three blocks: the prefix sums of each pass's items, and of the pairs. Unless `few_pairs` is 0,
+// they count those first.
 __global__ void __launch_bounds__(kSumThreads)
-    sum_lists_kernel(const __grid_constant__ Lists lists,
-                     const __grid_constant__ Grouping grouping) {
+    sum_lists_kernel(const __grid_constant__ Lists lists, const __grid_constant__ Grouping grouping,
+                     int few_pairs) {
   const bool of_pairs = blockIdx.x == 2;
+  if (few_pairs > 0) count_few_pairs(lists, few_pairs, of_pairs ? grouping.pair_ranks : nullptr);
 
   int64_t carried = 0;
   for (int64_t first = 0; first <= lists.count; first += kSumThreads) {
     const int64_t list = first + threadIdx.x;
     int64_t own = 0;
     if (list < lists.count) {
-      const int pairs = static_cast<int>(grouping.list_pairs[list * kCounterStride]);
+      const int pairs = few_pairs > 0
+                            ? dynamic_shared<int>()[list]
+                            : static_cast<int>(grouping.list_pairs[list * kCounterStride]);
       own = of_pairs ? pairs : count_items(grouping.passes[blockIdx.x], pairs, lists.rows_of(list));
     }
     const auto [through, total] = sum_through_thread(own);
@@ -82,15 +107,20 @@ char* Grouping::lay_out(Arena& arena, const Lists& lists, int64_t queries) {
 }
 
 void group_pairs(CudaContext& context, const Problem& problem, const Grouping& grouping) {
-  if (!problem.lists.is_grouped()) return;
-  if (problem.lists.probe_scores != nullptr || problem.lists.flat())
-    launch(context, count_distinct_pairs_kernel,
-           thread_each(problem.queries * problem.lists.nprobe), problem, grouping);
-  else
+  const Lists& lists = problem.lists;
+  if (!lists.is_grouped()) return;
+  const int64_t pairs = problem.queries * lists.nprobe;
+  const bool are_distinct = lists.probe_scores != nullptr || lists.flat();
+  const bool are_few = are_distinct && pairs > 0 && std::max(pairs, lists.count) <= kFew;
+  if (!are_distinct) {
     launch(context, count_pairs_kernel,
            {ceil_div<int64_t>(problem.queries, kCountWarps), kCountWarps * kWarp}, problem,
            grouping);
-  launch(context, sum_lists_kernel, {3, kSumThreads}, problem.lists, grouping);
+  } else if (!are_few) {
+    launch(context, count_distinct_pairs_kernel, thread_each(pairs), problem, grouping);
+  }
+  launch(context, sum_lists_kernel, {3, kSumThreads, are_few ? 4 * lists.count : 0}, lists,
+         grouping, are_few ? static_cast<int>(pairs) : 0);
 }
 
 }  // namespace torchpq::cuda

@@ -21,10 +21,23 @@ inline std::optional<RowTiles> fit_row_tiles(const Device& device, const RowCost
   return std::nullopt;
 }
 
+// A table that the L1 cache holds beside a tile of rows gains nothing.
+inline QueryTiles fit_sliced_tiles(const Device& device, const RowCosts& costs) {
+  if (2 * costs.table_bytes <= device.block_shared_bytes) return {};
+  const int64_t slice = costs.table_bytes / costs.steps * kSliceSteps;
+  for (const int capacity : {kMostSlicedQueries, kQueryGranule}) {
+    const int64_t bytes = kHitQueueBytes + capacity * (costs.steps * kStepBytes + 16 + sizeof(int));
+    if (bytes + 2 * slice > device.block_shared_bytes) continue;
+    return {capacity, device.processors, static_cast<int>(bytes),
+            static_cast<int>(bytes + 2 * slice), static_cast<int>(slice)};
+  }
+  return {};
+}
+
 // The table moves to shared memory if that leaves room for two products of queries. One that stays
 // behind needs the L1 cache, which is what shared memory leaves.
 inline QueryTiles fit_query_tiles(const Device& device, const RowCosts& costs) {
-  if (costs.steps > kStageSteps) return {};
+  if (costs.steps > kStageSteps) return fit_sliced_tiles(device, costs);
   constexpr int kFewestQueries = 2 * kQueriesAtOnce;
   const int query_bytes = static_cast<int>(costs.steps * kStepBytes + 16 + sizeof(int));
   const int64_t fitting =
@@ -62,7 +75,10 @@ struct Workload {
   double cycles(const QueryTiles& tiles, const RowCosts& costs) const {
     constexpr double kItemCycles = 4000;
     const double parts = std::ceil(list_pairs / tiles.capacity);
-    const double decoding = list_rows * costs.decode_row * (tiles.table_offset > 0 ? 0.8 : 1);
+    const double share = tiles.slice_bytes > 0 ? 0.4 : tiles.table_offset > 0 ? 0.8 : 1;
+    const double slicing = tiles.slice_bytes > 0 ? costs.table_bytes / 32.0 : 0;
+    const double decoding =
+        std::max(list_rows * costs.decode_row * share, std::ceil(list_rows / kSweepRows) * slicing);
     const double multiplying = (list_pairs + kQueryGranule / 2) * list_rows *
                                (2 * costs.step_price * costs.steps + 1) / 128;
     return lists * (parts * (kItemCycles + decoding) + multiplying);
@@ -85,17 +101,18 @@ struct Workload {
   // Long items repay loading their queries, and short ones let the blocks finish together. Those of
   // a single list are alike, so each block gets equally many, with fewer queries if need be.
   Pass pass(const QueryTiles& tiles) const {
-    constexpr int kGranule = kQueryTileThreads / kWarpgroup * kOperandVectors;
+    const int granule =
+        tiles.slice_bytes > 0 ? kSweepRows : kQueryTileThreads / kWarpgroup * kOperandVectors;
     constexpr double kShortest = 1 << 10, kLongest = 1 << 14;
     const double share = lists * list_rows * std::ceil(list_pairs / tiles.capacity) / tiles.blocks;
     const double height = lists > 1 ? std::max(share / 32, std::min(share, kShortest))
                                     : share / std::ceil(share / kLongest);
-    const int rows = round_up(static_cast<int>(std::min(height + 1, kLongest)), kGranule);
+    const int rows = round_up(static_cast<int>(std::min(height + 1, kLongest)), granule);
     const double block_pairs = list_pairs * std::ceil(list_rows / rows) / tiles.blocks + 8;
     const int pairs = lists > 1 || block_pairs > tiles.capacity
                           ? tiles.capacity
                           : round_up(static_cast<int>(block_pairs), kQueryGranule);
-    return {0, rows, pairs, kGranule, kQueryGranule};
+    return {0, rows, pairs, granule, kQueryGranule};
   }
 };
 
