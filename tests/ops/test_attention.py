@@ -127,7 +127,9 @@ def test_other_shapes_in_half_precision_take_tiles(case, dtype):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @cases(
     [
-        *(Attention(700, m, 4, q=70) for m in (1, 16, 20, 24, 32)),
+        *(Attention(700, m, 4, q=70) for m in (1, 16, 20, 24, 32, 33, 48, 64)),
+        Attention(300, 24, 8, q=50, values=(67, 3, 8)),
+        Attention(9, 8, 4, q=1000),
         *(Attention(tokens, 8, 4, q=33) for tokens in (256, 257, 383, 384, 1025)),
         *(Attention(300, 9, dsub, q=64, bits=bits) for dsub, bits in ((1, 2), (2, 4), (3, 11))),
         Attention(300, 7, 2, q=50, values=(3, 37, 8), heads=3),
@@ -142,17 +144,10 @@ def test_many_queries_take_panels(case, dtype):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("dtype", HALVES, ids=str)
-@cases([Attention(300, 24, 8, q=50, values=(32, 4, 8)), Attention(1000, 64, 4, q=50)])
-def test_wide_heads_take_panels(case, dtype):
-    assert check_attention(replace(case, dtype=dtype), "cuda")["in_panels"] == has_panels()
-
-
-@pytest.mark.cuda
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(("batch", "tokens"), [(3, 8193), (5, 30_000), (70, 9000)])
 def test_panels_in_several_rounds(batch, tokens, dtype):
-    case = Attention(tokens, 16, 4, q=33, batch=batch, dtype=dtype)
+    case = Attention(tokens, 16 if batch > 3 else 50, 4, q=33, batch=batch, dtype=dtype)
     rounds = math.ceil(tokens / 8192) * (2 if batch == 70 else 1)
     assert check_attention(case, "cuda")["in_panels"] >= rounds * has_panels()
 

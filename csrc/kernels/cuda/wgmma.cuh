@@ -83,6 +83,7 @@ __device__ inline void publish_tile() {
   TORCHPQ_WGMMA(128, 256, "{%128,%129,%130,%131}, %132", __VA_ARGS__)
 
 #define TORCHPQ_WGMMA_OF_TILES(c, types, flags) \
+  TORCHPQ_WGMMA(8, 16, "%8, %9", c, types, flags, "l"(a), "l"(b)); \
   TORCHPQ_WGMMA(16, 32, "%16, %17", c, types, flags, "l"(a), "l"(b)); \
   TORCHPQ_WGMMA(32, 64, "%32, %33", c, types, flags, "l"(a), "l"(b)); \
   TORCHPQ_WGMMA(64, 128, "%64, %65", c, types, flags, "l"(a), "l"(b))

@@ -8,7 +8,7 @@
 namespace torchpq::cuda {
 namespace {
 
-constexpr int kGroupRows = 64, kBlockRows = 2 * kGroupRows, kGroupThreads = 4 * kWarp;
+constexpr int kGroupRows = 64, kGroupThreads = 4 * kWarp;
 constexpr int kThreads = 2 * kGroupThreads;
 constexpr int kSharedChunks = (224 << 10) / sizeof(uint4);
 constexpr int kRoundTokens = 8192;
@@ -20,15 +20,19 @@ struct Shape {
   using T = Element;
   static constexpr Operands kOperands = kOperandsOf<T>;
   static constexpr int kParts = kPartsOf<T>, kChunks = kWidth / kChunk;
-  static constexpr int kTile = kParts > 1 ? 32 : kWidth <= 128 ? 128 : 64;  // for the registers
-  static constexpr int kQueries = kParts * kChunks * kBlockRows, kSide = kParts * kChunks * kTile;
+  // Where shared memory holds the rows of only one warpgroup, each takes half of the values.
+  static constexpr bool kSharesRows = kParts > 1 && kWidth > 128;
+  static constexpr int kRows = kSharesRows ? kGroupRows : 2 * kGroupRows;
+  static constexpr int kGroupChunks = kSharesRows ? kChunks / 2 : kChunks;
+  static constexpr int kTile = (kParts > 1 ? 32 : 128) / (kWidth > 128 ? 2 : 1);
+  static constexpr int kQueries = kParts * kChunks * kRows, kSide = kParts * kChunks * kTile;
   static constexpr int kStages = std::min((kSharedChunks - kQueries) / (2 * kSide), 4);
   static_assert(kStages >= 2);
 
   // A thread's softmax for rows g and g + 8 of its warp, which it carries from round to round.
   struct State {
     Mass masses[2];
-    float sums[kWidth / 2];
+    float sums[kGroupChunks * kChunk / 2];
   };
 };
 
@@ -130,7 +134,7 @@ class Warpgroup {
   }
 
  private:
-  static constexpr int kSteps = S::kTile / 16, kSums = S::kChunks * kChunk / 2;
+  static constexpr int kSteps = S::kTile / 16, kSums = S::kGroupChunks * kChunk / 2;
 
   __device__ void take_turn(int turn) const {
     Ring<S>::await(turn);
@@ -141,13 +145,14 @@ class Warpgroup {
   }
 
   __device__ void multiply_keys(int turn) {
-    const uint32_t queries = Ring<S>::queries() + number_ * kGroupRows, keys = Ring<S>::keys(turn);
+    const uint32_t queries = Ring<S>::queries() + number_ * kGroupRows % S::kRows,
+                   keys = Ring<S>::keys(turn);
     begin_products();
     for_part_pairs<S::kParts>([&](int left, int right) {
 #pragma unroll
       for (int chunk = 0; chunk < S::kChunks; chunk += 2) {
         wgmma_of_tiles<S::kOperands>(
-            logits_, describe(queries + (left * S::kChunks + chunk) * kBlockRows, kBlockRows, 8),
+            logits_, describe(queries + (left * S::kChunks + chunk) * S::kRows, S::kRows, 8),
             describe(keys + (right * S::kChunks + chunk) * S::kTile, S::kTile, 8),
             chunk > 0 || right < S::kParts - 1);
       }
@@ -164,11 +169,12 @@ class Warpgroup {
   }
 
   __device__ void multiply_values(int turn) {
+    const uint32_t own = Ring<S>::values(turn) + number_ * S::kGroupChunks % S::kChunks * S::kTile;
     begin_products();
     for_part_pairs<S::kParts>([&](int left, int right) {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        const uint32_t values = Ring<S>::values(turn) + right * S::kChunks * S::kTile + 16 * step;
+        const uint32_t values = own + right * S::kChunks * S::kTile + 16 * step;
         wgmma_transposed<S::kOperands>(growing_sums(), weights_[left][step],
                                        describe(values, 8, S::kTile),
                                        S::kParts == 1 || step > 0 || right < S::kParts - 1);
@@ -213,11 +219,11 @@ class Warpgroup {
 
   // Readies the weights and the sums for the next turn.
   __device__ void carry_weights() {
+    if (__any_sync(kAllLanes, shrinks_[0] != 1 || shrinks_[1] != 1)) {
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      state_.sums[i] *= shrinks_[i / 2 % 2];
-      pin(state_.sums[i]);
+      for (int i = 0; i < kSums; ++i) state_.sums[i] *= shrinks_[i / 2 % 2];
     }
+    for (float& sum : state_.sums) pin(sum);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       uint32_t words[4][S::kParts];
@@ -240,22 +246,31 @@ class Warpgroup {
   float tile_sums_[kSums];
 };
 
-// To (parts, chunks, kBlockRows) in shared memory. Rows past the last repeat it.
+// To (parts, chunks, rows) in shared memory. Rows past the last repeat it. Lane 8c + r takes chunk
+// c of four, in row r of eight. `are_whole`: each chunk is one aligned load.
 template <class S>
-__device__ void load_queries(const PqAttention& args, int64_t first_row, int rows, bool fours) {
+__device__ void load_queries(const PqAttention& args, int64_t first_row, int rows, bool are_whole) {
   using T = S::T;
-  const int dim = static_cast<int>(args.keys.dim()), row = threadIdx.x % kBlockRows;
-  const T* own = static_cast<const T*>(args.queries.data) + (first_row + min(row, rows - 1)) * dim;
-#pragma unroll 4
-  for (int i = 0; i < S::kChunks / 2; ++i) {
-    const int chunk = threadIdx.x / kBlockRows * (S::kChunks / 2) + i;
-    Piece<T, kChunk> values;
-    for (int half = 0; half < 2; ++half) {
-      const Four<T> four = load_four(own, chunk * kChunk + 4 * half, dim, fours);
-      for (int j = 0; j < 4; ++j) values.values[4 * half + j] = four.values[j];
+  constexpr int kApart = kThreads / 4, kEach = S::kChunks / 4;
+  const int dim = static_cast<int>(args.keys.dim()), first = warp_id() * 8 + lane_id() % 8;
+  const auto chunk_of = [](int i) { return i % kEach * 4 + lane_id() / 8; };
+  Piece<T, kChunk> chunks[S::kRows / kApart * kEach] = {};
+#pragma unroll
+  for (int i = 0; i < S::kRows / kApart * kEach; ++i) {
+    const int channel = chunk_of(i) * kChunk;
+    const T* own = static_cast<const T*>(args.queries.data) + channel +
+                   (first_row + min(first + i / kEach * kApart, rows - 1)) * dim;
+    if (are_whole) {
+      if (channel < dim) chunks[i] = load_piece<kChunk>(own);
+    } else {
+      for (int j = 0; j < kChunk; ++j) chunks[i].values[j] = channel + j < dim ? own[j] : T(0.f);
     }
-    store_chunk(values, dynamic_shared<uint4>() + chunk * kBlockRows + row,
-                S::kChunks * kBlockRows);
+  }
+#pragma unroll
+  for (int i = 0; i < S::kRows / kApart * kEach; ++i) {
+    store_chunk(chunks[i],
+                dynamic_shared<uint4>() + chunk_of(i) * S::kRows + first + i / kEach * kApart,
+                S::kChunks * S::kRows);
   }
   publish_tile();
 }
@@ -276,14 +291,14 @@ template <class S>
 __global__ void __launch_bounds__(kThreads, 1)
     attend_in_panels_kernel(const __grid_constant__ PqAttention args,
                             const __grid_constant__ Round round,
-                            const __grid_constant__ Splits splits, float* carried, bool fours) {
+                            const __grid_constant__ Splits splits, float* carried, bool are_whole) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  const int bands = static_cast<int>(ceil_div<int64_t>(args.rows, kBlockRows));
+  const int bands = static_cast<int>(ceil_div<int64_t>(args.rows, S::kRows));
   const int split = blockIdx.x / bands % splits.count(),
             stream = blockIdx.x / bands / splits.count();
-  const int64_t before = int64_t{blockIdx.x % bands} * kBlockRows;
+  const int64_t before = int64_t{blockIdx.x % bands} * S::kRows;
   const int64_t first_row = (round.first_stream + stream) * args.rows + before;
-  const int rows = static_cast<int>(min(args.rows - before, int64_t{kBlockRows}));
+  const int rows = static_cast<int>(min(args.rows - before, int64_t{S::kRows}));
   const Span span = Span{0, max(round.span(args, stream).count, int64_t{0})}.part(
       split, splits.count(), S::kTile);
   const int tokens = static_cast<int>(span.count);
@@ -293,7 +308,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Ring<S> ring(
       round.panels + (int64_t{stream} * round.tiles + span.first / S::kTile) * 2 * S::kSide,
       ceil_div(tokens, S::kTile));
-  load_queries<S>(args, first_row, rows, fours);
+  load_queries<S>(args, first_row, rows, are_whole);
   typename S::State state{{Mass::none(), Mass::none()}};
   if (!is_first) for_carried<S>(state, [&](float& value, int64_t at) { value = carried[at]; });
   __syncthreads();
@@ -301,9 +316,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (!is_last) return for_carried<S>(state, [&](float value, int64_t at) { carried[at] = value; });
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    const int row = 16 * warp_id() + lane_id() / 4 + 8 * h;
+    const int row = 16 * warp_id() % S::kRows + lane_id() / 4 + 8 * h;
+    const int channel = warp_id() / 4 * S::kGroupChunks % S::kChunks * kChunk;
     const Mass mass{state.masses[h].top, sum_over_lanes(state.masses[h].total, 4)};
-    if (row < rows) splits.hand_in<typename S::T>(first_row + row, split, mass, state.sums, h);
+    if (row < rows)
+      splits.hand_in<typename S::T>(first_row + row, split, channel, mass, state.sums, h);
   }
 #endif
 }
@@ -313,7 +330,7 @@ void attend(CudaContext& context, const PqAttention& args) {
   using T = S::T;
   const int64_t tokens = std::min<int64_t>(args.tokens, kRoundTokens);
   Round round{nullptr, S::kChunks, S::kTile, static_cast<int>(ceil_div<int64_t>(tokens, S::kTile))};
-  const int64_t streams = args.batch * args.heads, bands = ceil_div<int64_t>(args.rows, kBlockRows);
+  const int64_t streams = args.batch * args.heads, bands = ceil_div<int64_t>(args.rows, S::kRows);
   const int64_t stream_chunks = int64_t{round.tiles} * 2 * S::kSide;
   const int64_t band_floats = args.tokens > tokens ? kThreads * sizeof(typename S::State) / 4 : 0;
   const int64_t fitting = kRoundBytes / (16 * stream_chunks + 4 * bands * band_floats);
@@ -327,18 +344,18 @@ void attend(CudaContext& context, const PqAttention& args) {
     arena.take(carried, together * bands * splits.count() * band_floats);
   });
   const Side<T> keys(context, args, args.keys), values(context, args, args.values);
-  const bool fours = in_fours(static_cast<const T*>(args.queries.data), keys.dim);
+  const bool are_whole = keys.dim % kChunk == 0 && aligned(args.queries.data, kChunk * sizeof(T));
   for (; round.first_stream < streams; round.first_stream += together) {
     const int64_t count = std::min(together, streams - round.first_stream);
     for (round.done = 0; round.done < args.tokens; round.done += kRoundTokens) {
       tally("in_panels");
       launch(context, decode_panels_kernel<T>,
-             {count * 2 * round.tiles * S::kTile / kDecodedTokens, kDecodingWarps * kWarp}, args,
-             keys, values, round, piece_for(args));
+             {count * round.stretches() * S::kChunks, kDecodingThreads}, args, keys, values, round,
+             piece_for(args));
       launch(context, attend_in_panels_kernel<S>,
              {count * bands * splits.count(), kThreads,
               16 * (S::kQueries + S::kStages * 2 * S::kSide)},
-             args, round, splits, carried, fours);
+             args, round, splits, carried, are_whole);
     }
   }
   splits.merge(context);
@@ -365,15 +382,15 @@ bool has_kernel() {
 // With fewer rows or tokens, decoding them where they are used costs less.
 bool fits_panels(const PqAttention& args) {
   const bool is_float = args.queries.dtype == Dtype::kFloat32;
-  return args.rows > (is_float ? 8 : kBlockRows) && args.tokens >= (is_float ? 32 : 256) &&
-         std::max(args.keys.dim(), args.values.dim()) <= (is_float ? 128 : 256) &&
-         fits_sides(args) && has_kernel();
+  return args.rows > (is_float ? 8 : kGroupRows) &&
+         args.rows * args.tokens >= (is_float ? 1 << 8 : 1 << 15) &&
+         std::max(args.keys.dim(), args.values.dim()) <= 256 && fits_sides(args) && has_kernel();
 }
 
 void attend_in_panels(CudaContext& context, const PqAttention& args) {
   with_elements(args.queries, [&]<class T>(const T*) {
     if constexpr (kPartsOf<T> > 1)
-      attend_at_width<T, 64, 96, 128>(context, args);
+      attend_at_width<T, 64, 96, 128, 256>(context, args);
     else
       attend_at_width<T, 64, 96, 128, 192, 256>(context, args);
   });

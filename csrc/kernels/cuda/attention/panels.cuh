@@ -13,15 +13,19 @@ namespace torchpq::cuda {
 template <class T>
 constexpr int kPartsOf = sizeof(T) == sizeof(float) ? 3 : 1;
 
+constexpr int kDecodingThreads = 256, kDecodedTokens = 4 * kDecodingThreads;  // of a block
+
 // A panel is the keys of a tile of tokens and then their values, each (parts, chunks, tile) of 16
 // bytes. Tokens past the range's end repeat its last, and channels past the last are zero.
 struct Round {
   uint4* panels;  // (streams, tiles)
   int chunks;
-  int tile;
+  int tile;  // a power of two
   int tiles;
   int64_t first_stream;
   int64_t done;  // tokens of each range
+
+  constexpr int stretches() const { return ceil_div(tiles * tile, kDecodedTokens); }
 
   // Its tokens of the round's `stream`-th stream. Their count may be negative.
   __device__ Span span(const PqAttention& args, int stream) const {
@@ -54,32 +58,32 @@ __device__ void store_chunk(Piece<T, kChunk> chunk, uint4* to, int stride) {
   }
 }
 
-constexpr int kDecodedTokens = 32, kDecodingWarps = 8;  // in a block
-
-// A lane for each token, so that a warp gathers from one sub-quantizer's codewords.
+// A block takes two chunks of many tokens, so that their codewords stay in its L1 cache.
 template <class T>
-__global__ void __launch_bounds__(kDecodingWarps* kWarp)
+__global__ void __launch_bounds__(kDecodingThreads)
     decode_panels_kernel(const __grid_constant__ PqAttention args, Side<T> keys, Side<T> values,
                          const __grid_constant__ Round round, int piece) {
-  const int blocks = round.tiles * round.tile / kDecodedTokens, stream = blockIdx.x / (2 * blocks);
-  const int side_number = blockIdx.x / blocks % 2;
-  const int own = blockIdx.x % blocks * kDecodedTokens + lane_id(), tile = own / round.tile;
+  const int side_number = 2 * (blockIdx.x % round.chunks) / round.chunks,
+            chunk = 2 * (blockIdx.x % round.chunks) % round.chunks;
+  const int stream = blockIdx.x / round.chunks / round.stretches(),
+            first = blockIdx.x / round.chunks % round.stretches() * kDecodedTokens;
   const Span span = round.span(args, stream);
-  if (tile * round.tile >= span.count) return;
+  if (first >= span.count) return;
+  const int count = static_cast<int>(span.count), part = round.chunks * round.tile;
   Side<T> side = side_number == 0 ? keys : values;
   side.codes.open();
   const T* codebook = side.codebook_of((round.first_stream + stream) % args.heads);
-  const int64_t token = span.first + min(int64_t{own}, span.count - 1);
-  const int part = round.chunks * round.tile;
-  uint4* to = round.panels + own % round.tile +
-              ((int64_t{stream} * round.tiles + tile) * 2 + side_number) * kPartsOf<T> * part;
   with_size<1, 2, 4>(piece, [&](auto width) {
-    for (int first = 2 * warp_id(); first < round.chunks; first += 2 * kDecodingWarps) {
-      Piece<T, kChunk> chunks[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        chunks[i] = side.template decode<width>(codebook, token, (first + i) * kChunk);
-      for (int i = 0; i < 2; ++i) store_chunk(chunks[i], to + (first + i) * round.tile, part);
+    const int end = min(first + kDecodedTokens, round_up(count, round.tile));
+#pragma unroll 1
+    for (int own = first + threadIdx.x; own < end; own += kDecodingThreads) {
+      const int64_t token = span.first + min(own, count - 1),
+                    panel = int64_t{stream} * round.tiles + shift_down(own, round.tile);
+      uint4* to = round.panels + (2 * panel + side_number) * kPartsOf<T> * part +
+                  (chunk * round.tile + (own & (round.tile - 1)));
+      const auto front = side.template decode<width>(codebook, token, chunk * kChunk),
+                 back = side.template decode<width>(codebook, token, (chunk + 1) * kChunk);
+      store_chunk(front, to, part), store_chunk(back, to + round.tile, part);
     }
   });
 }

@@ -56,14 +56,14 @@ class Splits {
   }
 
   // The same by a row's four lanes, for an output of T. They hold its `h`-th sums of a product, as
-  // in tile_product.cuh.
+  // in tile_product.cuh, from channel `first` on.
   template <class T, int kSums>
-  __device__ void hand_in(int64_t row, int split, Mass mass, const float (&sums)[kSums],
+  __device__ void hand_in(int64_t row, int split, int first, Mass mass, const float (&sums)[kSums],
                           int h) const {
     const auto store = [&]<class To>(To* to, float factor) {
 #pragma unroll
       for (int i = 0; i < kSums; i += 4) {
-        const int channel = 2 * (i + lane_id() % 4);
+        const int channel = first + 2 * (i + lane_id() % 4);
         const Piece<To, 2> pair{To(sums[i + 2 * h] * factor), To(sums[i + 2 * h + 1] * factor)};
         if (dim_ % 2 == 0) {
           if (channel < dim_) *reinterpret_cast<Piece<To, 2>*>(to + channel) = pair;
@@ -74,11 +74,11 @@ class Splits {
     };
     if (count_ > 1) {
       store(sums_ + (row * count_ + split) * dim_, 1);
-      if (lane_id() % 4 == 0) masses_[row * count_ + split] = mass;
+      if (first + lane_id() % 4 == 0) masses_[row * count_ + split] = mass;
     } else {
       store(static_cast<T*>(const_cast<void*>(output_.data)) + row * dim_,
             mass.total == 0 ? 0 : 1 / mass.total);
-      if (lane_id() % 4 == 0) lse_[row] = mass.natural_log();
+      if (first + lane_id() % 4 == 0) lse_[row] = mass.natural_log();
     }
   }
 
