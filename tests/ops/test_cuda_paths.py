@@ -119,6 +119,10 @@ searches("bounded", ["pq_search"], Search(70, 20_001, 16, 2, k=1000), shows=["re
 handed_back = [Search(40, 9001, 8, 4, data=kind, mask="half") for kind in ("equal_rows", "nan")]
 searches("bounded", EVERY, *handed_back, shows=["fell_back"])
 searches("bounded", ["ivfpq_search"], Search(4, 9001, 4, 4, lists=33_000, nprobe=99))
+for lists in (6, 2100):  # too many pairs for one block to count
+    path(
+        "bounded", check_index_search, "pq", "inverted", Search(2500, 3001, 8, 4, lists=lists), "l2"
+    )
 # Each scorer of the exact scan, and each way to select.
 searches(
     "exact",
@@ -271,7 +275,12 @@ for dtype in (*FLOATS, torch.float64):
 for dtype in (torch.int32, torch.int64):
     path("fastest", storage.test_the_map_follows_every_write, dtype)
 path("fastest", storage.test_rows_of_any_columns_are_written, 40, True)
-for check in (storage.test_lists_of, storage.test_place_rows, storage.test_vacate_rows):
+for check in (
+    storage.test_lists_of,
+    storage.test_sort_few,
+    storage.test_place_rows,
+    storage.test_vacate_rows,
+):
     path("fastest", check, 37, 300)
 
 for dtype in FLOATS[1:]:
@@ -285,9 +294,9 @@ for case in (Attention(101, 35, 4), Attention(20, 1001, 3, bits=2, dtype=torch.f
     path("fastest", check_attention, case, shows=["in_float32"])
 if torch.cuda.is_available() and has_panels():
     for dtype, m in product(FLOATS, (13, 24, 32, 48, 61)):
-        if dtype != torch.float32 or m <= 32:
-            case = Attention(300, m, 4, q=33, dtype=dtype)
-            path("fastest", check_attention, case, shows=["in_panels"])
+        path(
+            "fastest", check_attention, Attention(300, m, 4, q=33, dtype=dtype), shows=["in_panels"]
+        )
     for case in (Attention(8300, 5, 3, q=3, bits=6), Attention(33, 7, 2, q=3)):
         path("fastest", check_attention, case, shows=["in_panels"])
 

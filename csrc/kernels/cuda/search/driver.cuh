@@ -27,11 +27,13 @@ namespace torchpq::cuda {
 template <class Rows, class Bound>
 void run_pass(CudaContext& context, const ProductPass& pass, const Rows& rows, const Bound& any) {
   const Bound bound = any.for_pass(pass.workspace, pass.sample);
-  const RowTiles& of_rows = pass.workspace.plan.row_tiles;
+  const RowTiles& of_rows = pass.workspace.plan.row_tiles[pass.sample];
   const QueryTiles& of_queries = pass.workspace.plan.query_tiles;
   if (pass.sample || of_queries.capacity == 0) {
-    return launch(context, row_tile_kernel<Rows, Bound>,
-                  {of_rows.blocks, of_rows.threads, of_rows.shared_bytes}, pass, rows, bound);
+    return launch(
+        context,
+        of_rows.is_light ? row_tile_kernel<Rows, Bound, true> : row_tile_kernel<Rows, Bound, false>,
+        {of_rows.blocks, of_rows.threads, of_rows.shared_bytes}, pass, rows, bound);
   }
   auto kernel = query_tile_kernel<Rows, Bound>;
   if constexpr (requires { &Rows::table_of; }) {

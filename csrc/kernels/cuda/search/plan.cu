@@ -5,7 +5,8 @@
 namespace torchpq::cuda {
 namespace {
 
-constexpr int kMostPerAxis = 1 << 20;  // keeps the bounded scan's counts within 32 bits
+constexpr int kMostPerAxis = 1 << 20;   // keeps the bounded scan's counts within 32 bits
+constexpr int kMostLightSample = 2048;  // rows of a list
 constexpr int kMostBoundedRows = INT32_MAX - (1 << 20);  // decoding looks past the last
 
 // One table serves all candidates of a flat search, and repays its building if they are many.
@@ -33,7 +34,7 @@ double choose_sample(const Device& device, const Problem& problem, const RowCost
     if (!sampling.possible()) continue;
     const Rescoring rescoring = choose_rescoring(device, problem, costs, sampling.candidates());
     const double cycles =
-        1.5 * work.cycles(plan.row_tiles, costs, shift) + queries * rescoring.cycles;
+        1.5 * work.cycles(plan.row_tiles[1], costs, shift) + queries * rescoring.cycles;
     if (cycles >= least) continue;
     least = cycles;
     plan.passes[1].shift = shift;
@@ -75,11 +76,13 @@ std::optional<BoundedPlan> plan_bounded_scan(const Device& device, const Problem
   }
   const auto row_tiles = fit_row_tiles(device, costs);
   if (!row_tiles) return std::nullopt;
-  BoundedPlan plan{static_cast<int>(costs.steps), costs.vector_per_pair, *row_tiles,
+  BoundedPlan plan{static_cast<int>(costs.steps),
+                   costs.vector_per_pair,
+                   {*row_tiles, *row_tiles},
                    fit_query_tiles(device, costs)};
   const Workload work(lists, problem.queries);
   if (plan.query_tiles.slice_bytes > 0 &&
-      work.cycles(plan.query_tiles, costs) >= work.cycles(plan.row_tiles, costs, 0)) {
+      work.cycles(plan.query_tiles, costs) >= work.cycles(*row_tiles, costs, 0)) {
     plan.query_tiles = {};
   }
   const bool by_query_tiles = plan.query_tiles.capacity > 0;
@@ -88,11 +91,10 @@ std::optional<BoundedPlan> plan_bounded_scan(const Device& device, const Problem
   };
   const double measuring =
       costs.measure_row > 0 ? lists.rows * costs.measure_row + lists.count * costs.exact_list : 0;
-  plan.cycles = launches + measuring +
-                problem.queries * (300 + vector_bytes(lists.usual_probes()) / 8) +
-                (by_query_tiles ? work.cycles(plan.query_tiles, costs)
-                                : work.cycles(plan.row_tiles, costs, 0)) +
-                choose_sample(device, problem, costs, work, plan);
+  plan.cycles =
+      launches + measuring + problem.queries * (300 + vector_bytes(lists.usual_probes()) / 8) +
+      (by_query_tiles ? work.cycles(plan.query_tiles, costs) : work.cycles(*row_tiles, costs, 0)) +
+      choose_sample(device, problem, costs, work, plan);
   if (plan.cycles >= rival_cycles) return std::nullopt;
 
   // Half of the scratch limit; the rest is for the codebook, the lists and the exact scan.
@@ -103,7 +105,9 @@ std::optional<BoundedPlan> plan_bounded_scan(const Device& device, const Problem
   if (most_queries < std::min<int64_t>(problem.queries, kWarp)) return std::nullopt;
   plan.batch = ceil_div(problem.queries, ceil_div(problem.queries, most_queries));
   const Workload batch(lists, plan.batch);
-  for (Pass& pass : plan.passes) pass = batch.pass(plan.row_tiles, pass.shift);
+  if (std::ldexp(work.list_rows, -plan.passes[1].shift) <= kMostLightSample)
+    plan.row_tiles[1] = lightened(device, *row_tiles);
+  for (const int i : {0, 1}) plan.passes[i] = batch.pass(plan.row_tiles[i], plan.passes[i].shift);
   if (by_query_tiles) plan.passes[0] = batch.pass(plan.query_tiles);
   return plan;
 }

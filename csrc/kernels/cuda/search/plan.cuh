@@ -12,7 +12,7 @@ constexpr int kStepBytes = 64, kStepWords = kStepBytes / 4;
 constexpr int kStageSteps = 4;       // that a lane holds in registers at once
 constexpr int kOperandVectors = 64;  // that a warpgroup, four warps, multiplies with a tile
 constexpr int kWarpgroup = 4 * kWarp;
-constexpr int kMostTileRows = 256;
+constexpr int kMostTileRows = 256, kMostLightRows = 128;
 constexpr int kMostSlots = 2048;
 constexpr int kMostRescoreThreads = 512;
 
@@ -56,6 +56,7 @@ struct RowTiles {
   int threads;
   int blocks;
   int shared_bytes;
+  bool is_light = false;  // with the registers for three warpgroups
 };
 
 // The launch of query_tile_pass.cuh or sliced_pass.cuh, which makes the full pass unless `capacity`
@@ -76,7 +77,7 @@ struct Rescoring {
 struct BoundedPlan {
   int steps;
   bool vector_per_pair;
-  RowTiles row_tiles;
+  RowTiles row_tiles[2];  // for each pass
   QueryTiles query_tiles;
   Pass passes[2];   // the full pass, and the sample pass that comes before it
   int sample_rank;  // the place in the sample that becomes the threshold

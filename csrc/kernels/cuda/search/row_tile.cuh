@@ -12,13 +12,13 @@ struct RowTile {
   int begin;  // a position of the item
   int rows;   // a size that can be multiplied
 
-  __device__ RowTile(const Problem& problem, const BoundedPlan& plan, const Item& item, int begin)
+  __device__ RowTile(const Problem& problem, const BoundedPlan& plan, const Item& item, int begin,
+                     int most_rows)
       : problem(problem),
         plan(plan),
         item(item),
         begin(begin),
-        rows(min(plan.row_tiles.rows,
-                 round_up(item.end - begin, item.end - begin <= 32 ? 16 : 64))) {}
+        rows(min(most_rows, round_up(item.end - begin, item.end - begin <= 32 ? 16 : 64))) {}
 
   // This lane's mask of the rows that exist and are allowed, after decode() and a barrier.
   __device__ static TileMask real_rows() { return masks()[lane_id() % 4]; }

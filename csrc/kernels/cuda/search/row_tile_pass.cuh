@@ -104,7 +104,7 @@ __device__ void record_best(const ProductPass& pass, const Bound& bound, const S
   }
 }
 
-template <int kRows, class Bound>
+template <int kRows, bool kIsLight, class Bound>
 __device__ void multiply_tile(const ProductPass& pass, const Bound& bound, const RowTile& tile,
                               QueryStream& queries) {
   const Workspace& workspace = pass.workspace;
@@ -125,7 +125,7 @@ __device__ void multiply_tile(const ProductPass& pass, const Bound& bound, const
       multiply_later_stage<Bound>(sums, operands, step, steps, chunks);
     }
     queries.look_ahead();
-    if (pass.sample) {
+    if (kIsLight || pass.sample) {
       bound.weigh(sums, dynamic_shared<uint4>());
       record_best(pass, bound, sums, queries, tile);
     } else {
@@ -136,13 +136,14 @@ __device__ void multiply_tile(const ProductPass& pass, const Bound& bound, const
   hits.write(workspace, tile);
 }
 
-template <class Rows, class Bound>
-__global__ void __launch_bounds__(2 * kWarpgroup, 1)
+template <class Rows, class Bound, bool kIsLight>
+__global__ void __launch_bounds__((kIsLight ? 3 : 2) * kWarpgroup, 1)
     row_tile_kernel(const __grid_constant__ ProductPass pass, Rows rows,
                     const __grid_constant__ Bound bound) {
   __shared__ int64_t next_item;
   const Workspace& workspace = pass.workspace;
   const BoundedPlan& plan = workspace.plan;
+  const int most_rows = plan.row_tiles[pass.sample].rows;
   rows.open();
   for (int64_t index = blockIdx.x;; index = next_item) {
     const Item item = find_item(pass.problem, workspace.grouping, pass.sample, index);
@@ -150,15 +151,20 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1)
     rows.enter(item.list, nullptr, false);
     int64_t taken = 0;
     if (threadIdx.x == 0) taken = atomicAdd(&workspace.items_taken[pass.sample], 1);
-    for (int begin = item.begin; begin < item.end; begin += plan.row_tiles.rows) {
-      const RowTile tile(pass.problem, plan, item, begin);
+    for (int begin = item.begin; begin < item.end; begin += most_rows) {
+      const RowTile tile(pass.problem, plan, item, begin, most_rows);
       QueryStream queries(workspace, item);
       rows.with_decoder([&](const auto& decoder) { tile.decode(decoder, bound); });
       tile.prefetch_next(rows);
       __syncthreads();
       if (threadIdx.x == 0) next_item = gridDim.x + taken;
-      with_size<16, 32, 64, 128, 192, kMostTileRows>(
-          tile.rows, [&](auto size) { multiply_tile<size>(pass, bound, tile, queries); });
+      const auto multiply = [&](auto size) {
+        multiply_tile<size, kIsLight>(pass, bound, tile, queries);
+      };
+      if constexpr (kIsLight)
+        with_size<16, 32, 64, kMostLightRows>(tile.rows, multiply);
+      else
+        with_size<16, 32, 64, 128, 192, kMostTileRows>(tile.rows, multiply);
       __syncthreads();
     }
   }

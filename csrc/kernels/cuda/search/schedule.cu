@@ -6,7 +6,9 @@ namespace {
 constexpr int kCountWarps = 8;
 constexpr int kWindowLists = 1 << 15;
 constexpr int kSumThreads = 1024;
-constexpr int kFew = 8 * kSumThreads;  // lists and pairs, that a block can count for itself
+constexpr int kPairsEach = 8;
+constexpr int kFew =
+    kPairsEach * kSumThreads;  // lists and pairs, that a block can count for itself
 
 // A warp a query. A bitmap over a window of the lists finds repeated probes.
 __global__ void count_pairs_kernel(const __grid_constant__ Problem problem,
@@ -35,7 +37,32 @@ __global__ void count_pairs_kernel(const __grid_constant__ Problem problem,
   }
 }
 
-// A thread a pair, for the probes that a search has chosen itself, which never repeat.
+// A block counts its kFew pairs from `first` on into shared memory, and gives each of a thread's
+// its list and its rank among those.
+__device__ void count_in_block(const Lists& lists, int64_t first, int64_t pairs,
+                               int2 (&own)[kPairsEach]) {
+  int* counts = dynamic_shared<int>();
+#pragma unroll
+  for (int i = 0; i < kPairsEach; ++i) {
+    const int64_t pair = first + i * kSumThreads + threadIdx.x;
+    own[i].x = pair < pairs ? lists.probed(pair) : -1;
+  }
+  for (int list = threadIdx.x; list < lists.count; list += kSumThreads) counts[list] = 0;
+  __syncthreads();
+  for (auto& [list, rank] : own) rank = list < 0 ? -1 : atomicAdd(counts + list, 1);
+  __syncthreads();
+}
+
+__device__ void store_ranks(const Grouping& grouping, int64_t first, int64_t pairs,
+                            const int2 (&own)[kPairsEach]) {
+#pragma unroll
+  for (int i = 0; i < kPairsEach; ++i) {
+    const int64_t pair = first + i * kSumThreads + threadIdx.x;
+    if (pair < pairs) grouping.pair_ranks[pair] = own[i].y;
+  }
+}
+
+// This and the next are for the probes that a search has chosen itself, which never repeat.
 __global__ void count_distinct_pairs_kernel(const __grid_constant__ Problem problem,
                                             const __grid_constant__ Grouping grouping) {
   const int64_t pair = grid_thread();
@@ -45,24 +72,18 @@ __global__ void count_distinct_pairs_kernel(const __grid_constant__ Problem prob
       list < 0 ? -1 : static_cast<int>(atomicAdd(&grouping.list_pairs[list * kCounterStride], 1));
 }
 
-// The same by one block, into shared memory.
-__device__ void count_few_pairs(const Lists& lists, int pairs, int* pair_ranks) {
+// Where a block has several pairs of a list, one atomic serves them all.
+__global__ void __launch_bounds__(kSumThreads)
+    count_crowded_pairs_kernel(const __grid_constant__ Lists lists,
+                               const __grid_constant__ Grouping grouping, int64_t pairs) {
+  int2 own[kPairsEach];
+  count_in_block(lists, int64_t{blockIdx.x} * kFew, pairs, own);
   int* counts = dynamic_shared<int>();
-  int probed[kFew / kSumThreads];
-#pragma unroll
-  for (int i = 0; i < kFew / kSumThreads; ++i) {
-    const int pair = i * kSumThreads + threadIdx.x;
-    probed[i] = pair < pairs ? lists.probed(pair) : -1;
-  }
-  for (int list = threadIdx.x; list < lists.count; list += kSumThreads) counts[list] = 0;
+  for (int list = threadIdx.x; list < lists.count; list += kSumThreads)
+    counts[list] = atomicAdd(&grouping.list_pairs[list * kCounterStride], counts[list]);
   __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kFew / kSumThreads; ++i) {
-    const int pair = i * kSumThreads + threadIdx.x;
-    const int rank = probed[i] < 0 ? -1 : atomicAdd(counts + probed[i], 1);
-    if (pair < pairs && pair_ranks != nullptr) pair_ranks[pair] = rank;
-  }
-  __syncthreads();
+  for (auto& [list, rank] : own) rank += list < 0 ? 0 : counts[list];
+  store_ranks(grouping, int64_t{blockIdx.x} * kFew, pairs, own);
 }
 
 // Three blocks: the prefix sums of each pass's items, and of the pairs. Unless `few_pairs` is 0,
@@ -71,7 +92,11 @@ __global__ void __launch_bounds__(kSumThreads)
     sum_lists_kernel(const __grid_constant__ Lists lists, const __grid_constant__ Grouping grouping,
                      int few_pairs) {
   const bool of_pairs = blockIdx.x == 2;
-  if (few_pairs > 0) count_few_pairs(lists, few_pairs, of_pairs ? grouping.pair_ranks : nullptr);
+  if (few_pairs > 0) {
+    int2 own[kPairsEach];
+    count_in_block(lists, 0, few_pairs, own);
+    if (of_pairs) store_ranks(grouping, 0, few_pairs, own);
+  }
 
   int64_t carried = 0;
   for (int64_t first = 0; first <= lists.count; first += kSumThreads) {
@@ -116,6 +141,9 @@ void group_pairs(CudaContext& context, const Problem& problem, const Grouping& g
     launch(context, count_pairs_kernel,
            {ceil_div<int64_t>(problem.queries, kCountWarps), kCountWarps * kWarp}, problem,
            grouping);
+  } else if (!are_few && 4 * lists.count <= kFew) {
+    launch(context, count_crowded_pairs_kernel,
+           {ceil_div<int64_t>(pairs, kFew), kSumThreads, 4 * lists.count}, lists, grouping, pairs);
   } else if (!are_few) {
     launch(context, count_distinct_pairs_kernel, thread_each(pairs), problem, grouping);
   }

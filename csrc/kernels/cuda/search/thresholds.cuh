@@ -11,9 +11,14 @@ __device__ Grade nth_slot(const Grade* slots, int rank) {
   Grade own[kSlots / kWarp];
   for (int i = 0; i < kSlots / kWarp; ++i) own[i] = slots[i * kWarp + lane_id()];
   // Raises a floor under the complements, bit by bit, for as long as `rank` of them reach it.
-  Grade floor = 0;
+  // It starts as the leading bits that all share.
+  Grade any = 0, all = ~Grade{0};
+  for (const Grade value : own) any |= value, all &= value;
+  Grade floor = __reduce_and_sync(kAllLanes, all);
+  const Grade differing = __reduce_or_sync(kAllLanes, any) ^ floor;
+  floor &= ~(0xffffffffull >> __clz(differing));
 #pragma unroll 1
-  for (Grade bit = 1u << 31; bit != 0; bit /= 2) {
+  for (Grade bit = 0x80000000ull >> __clz(differing); bit != 0; bit /= 2) {
     int reaching = 0;
     for (const Grade value : own) reaching += value >= (floor | bit);
     reaching = __reduce_add_sync(kAllLanes, reaching);

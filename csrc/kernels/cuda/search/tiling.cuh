@@ -21,6 +21,14 @@ inline std::optional<RowTiles> fit_row_tiles(const Device& device, const RowCost
   return std::nullopt;
 }
 
+// A sample of short lists waits for memory, which more warps hide.
+inline RowTiles lightened(const Device& device, RowTiles tiles) {
+  const int rows = std::min(tiles.rows, kMostLightRows),
+            bytes = tiles.shared_bytes / tiles.rows * rows;
+  const int blocks = 3 * bytes + 2 * kStaticSharedBytes <= device.block_shared_bytes ? 3 : 1;
+  return {rows, 3 / blocks * kWarpgroup, blocks * device.processors, bytes, true};
+}
+
 // A table that the L1 cache holds beside a tile of rows gains nothing.
 inline QueryTiles fit_sliced_tiles(const Device& device, const RowCosts& costs) {
   if (2 * costs.table_bytes <= device.block_shared_bytes) return {};
