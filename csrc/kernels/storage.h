@@ -56,6 +56,18 @@ struct ListsOf {
 void lists_of(CpuContext& context, const ListsOf& args);
 void lists_of(CudaContext& context, const ListsOf& args);
 
+// A stable sort that compares every key with every other, so it is for few.
+struct SortFew {
+  const void* keys;  // (count): int64 if are_wide, else int32
+  int64_t count;
+  bool are_wide;
+  void* sorted;    // (count), of the same type
+  int64_t* order;  // (count): where each stood
+};
+
+void sort_few(CpuContext& context, const SortFew& args);
+void sort_few(CudaContext& context, const SortFew& args);
+
 // Gives each newcomer the next row of its list.
 struct PlaceRows {
   const int32_t* joined;  // (count): the newcomers' lists, ascending

@@ -123,6 +123,29 @@ TORCHPQ_STEP int64_t list_of(const ListsOf& args, int64_t item, int64_t first, i
   return found;
 }
 
+TORCHPQ_STEP int64_t key_at(const SortFew& args, int64_t item) {
+  return args.are_wide ? static_cast<const int64_t*>(args.keys)[item]
+                       : static_cast<const int32_t*>(args.keys)[item];
+}
+
+// How many of keys `first`, `first + step` and so on come before the item's.
+TORCHPQ_STEP int64_t keys_before(const SortFew& args, int64_t item, int64_t first, int64_t step) {
+  const int64_t own = key_at(args, item);
+  int64_t count = 0;
+  for (int64_t other = first; other < args.count; other += step)
+    count += other < item ? key_at(args, other) <= own : key_at(args, other) < own;
+  return count;
+}
+
+TORCHPQ_STEP void put_key(const SortFew& args, int64_t item, int64_t place) {
+  args.order[place] = item;
+  if (args.are_wide) {
+    static_cast<int64_t*>(args.sorted)[place] = key_at(args, item);
+  } else {
+    static_cast<int32_t*>(args.sorted)[place] = static_cast<int32_t>(key_at(args, item));
+  }
+}
+
 // new_ends must start as a copy of ends. Returns whether the row overflows.
 TORCHPQ_STEP bool place_row(const PlaceRows& args, int64_t item) {
   const int64_t list = args.joined[item];

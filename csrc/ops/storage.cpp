@@ -76,6 +76,23 @@ Tensor _lists_of(const Tensor& rows, const Tensor& starts, const Tensor& ends) {
 TORCHPQ_REGISTER(_lists_of, "(Tensor rows, Tensor starts, Tensor ends) -> Tensor")
 
 template <class Backend>
+std::tuple<Tensor, Tensor> _sort_few(const Tensor& keys) {
+  Call call("_sort_few", "keys", keys);
+  const int64_t count = length(call, "keys", keys);
+  const ScalarType dtype = keys.scalar_type();
+  call.check(dtype == ScalarType::Long || dtype == ScalarType::Int,
+             "keys must be int64 or int32, got ", Described{keys});
+  const Tensor sorted = call.empty({count}, dtype);
+  const Tensor order = call.empty({count}, ScalarType::Long);
+  const SortFew args{call.dense("keys", keys, dtype), count, dtype == ScalarType::Long,
+                     sorted.mutable_data_ptr(), output_data<int64_t>(order)};
+  if (count > 0) run<Backend>(call, sort_few, args);
+  return {sorted, order};
+}
+
+TORCHPQ_REGISTER(_sort_few, "(Tensor keys) -> (Tensor, Tensor)")
+
+template <class Backend>
 std::tuple<Tensor, Tensor, Tensor> _place_rows(const Tensor& lists,
                                                const std::optional<Tensor>& order,
                                                const Tensor& ends, const Tensor& limits) {

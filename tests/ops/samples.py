@@ -25,7 +25,15 @@ OPS = [
     "pq_attention", *TRAINING_OPS,
 ]  # fmt: skip
 # These take no batch, and some write in place. test_storage.py has them.
-STORAGE_OPS = ["_map_ids", "_find_ids", "_lists_of", "_place_rows", "_vacate_rows", "_write_rows"]
+STORAGE_OPS = [
+    "_map_ids",
+    "_find_ids",
+    "_lists_of",
+    "_sort_few",
+    "_place_rows",
+    "_vacate_rows",
+    "_write_rows",
+]
 PUBLIC_OPS = [op for op in OPS if not op.startswith("_")]
 every_op = pytest.mark.parametrize("op", OPS)
 every_size = pytest.mark.parametrize("size", SIZES)

@@ -118,6 +118,15 @@ def test_lists_of(nlist, count, device):
 
 
 @every_size
+def test_sort_few(nlist, count, device):
+    keys = torch.randint(-1, nlist, (min(count, 3000),), device=device)
+    for given in (keys.int(), keys << 33, keys[::2]):
+        torch.testing.assert_close(
+            ops._sort_few(given), tuple(given.sort(stable=True)), rtol=0, atol=0
+        )
+
+
+@every_size
 def test_place_rows(nlist, count, device):
     _, ends, limits = scattered_lists(nlist, 100)
     lists, new_ends, rows = torch.randint(nlist, (count,), dtype=torch.int32), ends.tolist(), []
@@ -159,6 +168,7 @@ def sample(op, device):
         "_map_ids": {"id_map": torch.full_like(id_map, -1), "held": held[:1]},
         "_find_ids": {"ids": rows * 5, "held": held, "id_map": id_map},
         "_lists_of": {"rows": rows, **bounds},
+        "_sort_few": {"keys": rows},
         "_place_rows": {"lists": (rows // 4).int(), "order": None, "ends": starts, "limits": ends},
         "_vacate_rows": {"rows": rows, "lists": rows // 4, **bounds},
         "_write_rows": {"rows": rows, "held": held, **written} | {"id_map": id_map[:0].clone()},
@@ -182,6 +192,7 @@ def test_calls_leak_nothing(device):
         ("_map_ids", "id_map", lambda x: x[::2], "id_map must be contiguous"),
         ("_find_ids", "ids", torch.Tensor.float, "ids must hold integers"),
         ("_find_ids", "held", lambda x: x.to("meta"), "held must be on"),
+        ("_sort_few", "keys", lambda x: x.short(), "keys must be int64 or int32"),
         ("_lists_of", "starts", lambda x: x[1:], r"starts must have shape \[2\]"),
         ("_place_rows", "ends", lambda x: x[:0], "ends must have at least one list"),
         ("_place_rows", "lists", torch.Tensor.long, "lists must be int32"),

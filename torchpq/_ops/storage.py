@@ -43,6 +43,7 @@ ROWS, BOUND = "integer [R]", "integer [L]"
 _declare("_map_ids", lambda _: None, **MAP)
 _declare("_find_ids", lambda it: (_like(it, "ids"), _counts(it, 2)), ids="integer [...]", **MAP)
 _declare("_lists_of", lambda it: _like(it, "rows"), rows="integer [...]", starts=BOUND, ends=BOUND)
+_declare("_sort_few", lambda it: (it.first.new_empty(it.first.shape), _like(it, "keys")), keys=ROWS)
 _declare(
     "_place_rows",
     lambda it: (_like(it, "lists"), _like(it, "ends"), _counts(it)),

@@ -31,6 +31,12 @@ void lists_of(const CpuContext& context, const ListsOf& args) {
                 [&](int64_t item) { args.found[item] = steps::list_of(args, item, 0, 1); });
 }
 
+void sort_few(const CpuContext& context, const SortFew& args) {
+  for_each_item(context, args.count, args.count, [&](int64_t item) {
+    steps::put_key(args, item, steps::keys_before(args, item, 0, 1));
+  });
+}
+
 void place_rows(const CpuContext& /*context*/, const PlaceRows& args) {
   std::copy_n(args.ends, args.lists, args.new_ends);
   int64_t overflows = 0;

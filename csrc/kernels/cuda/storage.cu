@@ -30,6 +30,14 @@ __global__ void lists_of_kernel(const __grid_constant__ ListsOf args) {
   }
 }
 
+// A warp a key.
+__global__ void sort_few_kernel(const __grid_constant__ SortFew args) {
+  for (int64_t item = grid_thread() / kWarp; item < args.count; item += grid_threads() / kWarp) {
+    const int64_t place = sum_over_lanes(steps::keys_before(args, item, lane_id(), kWarp), kWarp);
+    if (lane_id() == 0) steps::put_key(args, item, place);
+  }
+}
+
 __global__ void place_rows_kernel(const __grid_constant__ PlaceRows args) {
   for (int64_t item = grid_thread(); item < args.count; item += grid_threads()) {
     if (steps::place_row(args, item)) increment(args.overflows);
@@ -103,6 +111,10 @@ void find_ids(CudaContext& context, const FindIds& args) {
 void lists_of(CudaContext& context, const ListsOf& args) {
   cuda::narrow_size(args.lists, "the number of lists");
   cuda::launch(context, cuda::lists_of_kernel, cuda::thread_each(args.count * cuda::kWarp), args);
+}
+
+void sort_few(CudaContext& context, const SortFew& args) {
+  cuda::launch(context, cuda::sort_few_kernel, cuda::thread_each(args.count * cuda::kWarp), args);
 }
 
 void place_rows(CudaContext& context, const PlaceRows& args) {

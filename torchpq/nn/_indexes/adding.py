@@ -8,7 +8,7 @@ from torchpq._inputs import chunk_at, chunk_starts, rows_to_encode
 from torchpq.nn._indexes.ids import new_ids, range_of_new
 from torchpq.nn._indexes.index import Index
 from torchpq.nn._indexes.storage.direct import appended_directly
-from torchpq.nn._indexes.storage.lists import share_of
+from torchpq.nn._indexes.storage.lists import share_of, stably_sorted
 
 
 class Adding(Index):
@@ -52,10 +52,10 @@ class Adding(Index):
     def _encoded(self, x: Array, progress: bool | None) -> tuple[Tensor, dict[str, Tensor]]:
         """``_rows_for`` all of ``x [N, ...]``, a chunk at a time."""
         count, device = x.shape[0], self._device()
-        if isinstance(x, Tensor) and count <= 8 and progress is None:
+        step = 8 if count <= 8 else rows_to_encode(x, self._storage.row_bytes, device)
+        if isinstance(x, Tensor) and count <= min(step, 4096) and progress is None:
             is_ready = x.device == device and not x.requires_grad
             return self._rows_for(x if is_ready else x.detach().to(device), 0)
-        step = rows_to_encode(x, self._storage.row_bytes, device)
         # Results that stayed apart would pin the heap between one chunk's memory and the next's.
         whole: dict[str, Tensor] = {}
         for at in chunk_starts(x, step, "adding", progress):
@@ -111,7 +111,8 @@ class Adding(Index):
                 f"id {int(ids[rows >= 0].min())} is already in the index; pass replace=True to "
                 "update it"
             )
-        return rows.sort().values[counts[1] :]
+        rows = stably_sorted(rows)[0]
+        return rows[counts[1] :] if counts[1] > 0 else rows
 
     def _store_eagerly(
         self,

@@ -29,6 +29,13 @@ def share_of(count: int, like: Tensor) -> int:
     return max(1 << 16 if like.is_cpu else 1 << 18, count // 32 + 1)
 
 
+def stably_sorted(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """On a GPU, PyTorch's sort of a few keys takes several launches."""
+    if keys.numel() <= (32 if keys.is_cpu else 2048):
+        return torch.ops.torchpq._sort_few(keys)
+    return keys.sort(stable=True)
+
+
 class Storage(Columns):
     # [count, 0], as a size can be a compiled graph's variable and an int cannot. It is float32, so
     # that a script can tell when it has been cast.
@@ -82,7 +89,7 @@ class Storage(Columns):
         order: Tensor | None = None
         count, ends = lists.numel(), self.ends
         if count > 1 and ends.numel() > 1:
-            lists, order = lists.sort(stable=True)
+            lists, order = stably_sorted(lists)
         rows, ends, overflows = torch.ops.torchpq._place_rows(lists, order, ends, self.limits)
         if bool(overflows):
             self.make_room(ends - self.ends)
