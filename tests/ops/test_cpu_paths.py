@@ -178,6 +178,17 @@ def test_far_groups_get_a_grid_each(kind, groups, mask, metric, one_thread):
     assert counts["rescored"] < 0.6 * own_group
 
 
+def test_odd_rows_do_not_hinder_the_parting(one_thread):
+    """The first tiles have NaNs in their widest channel, and the others a row or two of a group."""
+    points, is_far = torch.randn(40_000, 8), torch.ones(40_000, 1)
+    is_far[:4000:2] = is_far[::700] = 0
+    points[:, :2] += is_far * torch.tensor([1e5, 9e4])
+    queries = points[:150] + torch.randn(150, 8)
+    points[200:4000:300, 0] = torch.nan
+    counts = assert_nothing_missed("product", partial(torchpq.knn, queries, points), 10, 2000)
+    assert counts["parts"] >= 2 * 35  # of 40 tiles
+
+
 @pytest.mark.parametrize("mask", [None, "half"])
 @pytest.mark.parametrize("k", [1, 10, 100, 1500])
 @pytest.mark.parametrize("count", [1, 40])

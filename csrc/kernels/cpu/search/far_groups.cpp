@@ -9,15 +9,25 @@ void with_rows(const RowsOfScorer& row_at, const Body& body) {
   body(row_at);
 }
 
-std::span<const Rows> FarGroups::part(Rows rows, float extent) {
-  // Each part costs every query a fixed amount, so they are few, and none is for a handful of rows.
-  constexpr int kDepth = 2;
+bool FarGroups::are_in(Rows rows, float extent) {
+  // A few outlying rows are no group.
   constexpr size_t kLeastShare = 16;
+  whole_extent_ = extent;
+  return cut_finely(rows, 1 + rows.size() / kLeastShare);
+}
+
+// Where the rows are sorted by group, a tile may hold a single row of the next.
+std::span<const Rows> FarGroups::part(Rows rows) {
+  if (!cut_finely(rows, 1)) return {};
+  return parts_;
+}
+
+bool FarGroups::cut_finely(Rows rows, size_t fewest) {
+  constexpr int kDepth = 2;  // Each part costs every query a fixed amount, so they are few.
   constexpr float kLeastGain = 4;
   rows_.assign(rows.begin(), rows.end());
   parts_.clear();
-  if (!(kLeastGain * cut(rows_, 1 + rows.size() / kLeastShare, kDepth) < extent)) return {};
-  return parts_;
+  return kLeastGain * cut(rows_, fewest, kDepth) < whole_extent_;
 }
 
 // Cuts across the widest channel, where over a quarter of its range is empty. Returns the largest
@@ -29,20 +39,28 @@ float FarGroups::cut(std::span<uint32_t> rows, size_t fewest, int depth) {
     if (high_[i] - low_[i] > high_[widest] - low_[widest]) widest = i;
   }
   const float range = high_[widest] - low_[widest];
-  std::vector<float> values;
+  std::vector<std::pair<float, uint32_t>> placed;
   if (depth > 0) {
-    for (const uint32_t row : rows) values.push_back(row_at_(row)[widest]);
-    std::erase_if(values, [](float value) { return std::isnan(value); });
-    std::ranges::sort(values);
+    for (const uint32_t row : rows) placed.emplace_back(row_at_(row)[widest], row);
+    // Such a row is never returned, and on the wrong side it would stretch that part's grid.
+    std::erase_if(placed, [](auto entry) { return std::isnan(entry.first); });
   }
-  for (size_t below = fewest; below + fewest <= values.size(); ++below) {
-    if (!(values[below] - values[below - 1] > range / 4)) continue;
-    std::ranges::partition(rows,
-                           [&](uint32_t row) { return row_at_(row)[widest] < values[below]; });
+  // Any such gap holds one of these points.
+  for (const float share : {0.5F, 0.25F, 0.75F}) {
+    const float point = low_[widest] + share * range;
+    const auto is_below = [=](auto entry) { return entry.first < point; };
+    const size_t below = std::ranges::count_if(placed, is_below);
+    if (below < fewest || below + fewest > placed.size()) continue;
+    const auto middle = std::ranges::stable_partition(placed, is_below).begin();
+    const float gap = std::min_element(middle, placed.end())->first -
+                      std::max_element(placed.begin(), middle)->first;
+    if (!(gap > range / 4)) continue;
+    rows = rows.first(placed.size());
+    std::ranges::transform(placed, rows.begin(), [](auto entry) { return entry.second; });
     const float first = cut(rows.first(below), fewest, depth - 1);
     return std::max(first, cut(rows.subspan(below), fewest, depth - 1));
   }
-  std::ranges::sort(rows);
+  if (!std::ranges::is_sorted(rows)) std::ranges::sort(rows);
   parts_.emplace_back(rows);
   return range / 2;
 }

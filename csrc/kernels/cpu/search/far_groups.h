@@ -24,18 +24,27 @@ class FarGroups {
   FarGroups(const Scorer& scorer, int64_t dim)
       : row_at_{scorer, Buffer<float>(dim)}, dim_(dim), low_(dim), high_(dim) {}
 
-  // All the rows, in one ascending part or a few. Empty unless their grids would be much finer than
-  // one around a box of that `extent`.
-  std::span<const Rows> part(Rows rows, float extent);
+  // Parting reads each row several times over.
+  static bool repay_parting(const Scan& scan) { return scan.queries.size() >= 32; }
+
+  // Whether the rows fall into groups whose grids would be much finer than one around a box of that
+  // `extent`.
+  bool are_in(Rows rows, float extent);
+
+  // The rows that can be returned, in one ascending part or a few. Empty unless their grids are
+  // much finer than the one that are_in() was last asked about.
+  std::span<const Rows> part(Rows rows);
 
   // It fits a grid to each part, and must not outlive this.
   std::unique_ptr<Rounder> rounder(Width width) const;
 
  private:
+  bool cut_finely(Rows rows, size_t fewest);
   float cut(std::span<uint32_t> rows, size_t fewest, int depth);
 
   RowsOfScorer row_at_;
   int64_t dim_;
+  float whole_extent_ = 0;
   Buffer<float> low_;
   Buffer<float> high_;
   std::vector<uint32_t> rows_;

@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/search/cosine.h"
 #include "kernels/cpu/search/far_groups.h"
+#include "kernels/cpu/search/patience.h"
 
 namespace torchpq::TORCHPQ_SET {
 namespace {
@@ -275,13 +276,14 @@ class ProductScanner final : public Scanner {
     for_each_tile(scan, tile_capacity(search_.dim), [&](Rows rows) {
       if (strays_) rows = strays_->run(scan, rows, leaders);
       if (rows.empty()) return;
-      if (parted_ && repays_parting(scan)) {
-        if (const std::span<const Rows> parts = groups_.part(rows, whole_extent_); !parts.empty()) {
+      if (parted_ && FarGroups::repay_parting(scan)) {
+        if (const std::span<const Rows> parts = groups_.part(rows); !parts.empty()) {
           tally("parts", std::ssize(parts));
           for (const Rows part : parts) multiply(*parted_, scan, part, leaders);
           return;
         }
         parted_.reset();
+        patience_ = {};  // What the parts saved says nothing of whole tiles.
       }
       multiply(whole_, scan, rows, leaders);
     });
@@ -296,9 +298,6 @@ class ProductScanner final : public Scanner {
     std::optional<Multiplier<Width::kInt16>> wide;
   };
 
-  // Parting reads each row several times over.
-  static bool repays_parting(const Scan& scan) { return scan.queries.size() >= 32; }
-
   void multiply(Multipliers& by, const Scan& scan, Rows rows, Leaders& leaders) {
     if (search_.metric == Metric::kCosine) measure(scan.list, rows);
     scorer_->start_tile(std::ssize(scan.queries));
@@ -311,11 +310,10 @@ class ProductScanner final : public Scanner {
       }
       const int64_t wasted = by.wide ? by.wide->run(scan, rows, group, lengths_, chosen_, leaders)
                                      : by.narrow.run(scan, rows, group, lengths_, chosen_, leaders);
-      const bool may_part = is_whole && repays_parting(scan);
+      const bool may_part = is_whole && FarGroups::repay_parting(scan);
       if (may_part && parted_) return;  // from the next tile on
       if (!has_lost_patience(std::ssize(group) * std::ssize(rows), wasted)) return;
-      if (may_part) whole_extent_ = by.wide ? by.wide->extent() : by.narrow.extent();
-      if (may_part && !groups_.part(rows, whole_extent_).empty()) {
+      if (may_part && groups_.are_in(rows, by.wide ? by.wide->extent() : by.narrow.extent())) {
         parted_ = std::make_unique<Multipliers>(search_, groups_.rounder(kNarrowest), *scorer_);
       } else if (kHasDotInt8 && !by.wide) {
         tally("widened");
@@ -337,16 +335,12 @@ class ProductScanner final : public Scanner {
     });
   }
 
-  // Weighs the rows scored in vain against what wider products would have cost.
+  // Wider products would cost as much again as the narrow ones.
   bool has_lost_patience(int64_t pairs, int64_t wasted) {
-    constexpr double kPatience = 2e6;
     const double per_score = cycles_per_score(search_.dim) + vectors_.cycles_per_row() / 4;
-    loss_ += static_cast<double>(wasted) * per_score -
-             static_cast<double>(pairs) * cycles_per_product(search_.dim, Width::kInt8);
-    loss_ = std::max(loss_, -4 * kPatience);
-    if (loss_ <= kPatience) return false;
-    loss_ = 0;
-    return true;
+    return patience_.runs_out(
+        static_cast<double>(wasted) * per_score,
+        static_cast<double>(pairs) * cycles_per_product(search_.dim, Width::kInt8));
   }
 
   const VectorSearch& search_;
@@ -357,9 +351,8 @@ class ProductScanner final : public Scanner {
   ChosenRows chosen_;
   std::unique_ptr<StrayScanner> strays_;
   FarGroups groups_;
-  double loss_ = 0;
+  Patience patience_;
   Multipliers whole_;
-  float whole_extent_ = 0;  // of the grid that proved too coarse
   std::unique_ptr<Multipliers> parted_;
 };
 
