@@ -173,6 +173,48 @@ def test_far_groups_of_any_metric(lists, metric, one_thread):
     assert assert_nothing_missed("product", search, 10, ROWS)["parts"] > 0
 
 
+def far_scalar_groups(bits, metric, rows):
+    """An index of two groups, and queries from both."""
+    x = torch.randn(rows + 400, 48)
+    x += 1000 * torch.randn(48) * x[:, :1].sign()
+    index = torchpq.nn.SQIndex(48, bits, metric=metric)
+    index.add(x[:rows])
+    return index, x[rows:]
+
+
+@both_widths
+def test_far_groups_of_scalar_codes_get_a_grid_each(bits, one_thread):
+    index, queries = far_scalar_groups(bits, "l2", 20_000)
+    counts = assert_nothing_missed("integers", partial(index, queries), 10, 100)
+    assert counts["handed_over"] == 1
+    assert counts["parts"] > 20
+    assert counts["out_of_reach"] > 10 * len(queries)
+    assert counts["rescored"] < 0.4 * len(queries) * index.ntotal / 2
+
+
+@all_metrics
+@pytest.mark.parametrize("step", [1, 3], ids=["all rows", "some rows"])
+def test_no_row_is_lost_or_repeated_in_a_handover(step, metric, one_thread):
+    """A large k also hands over its sample. A range search counts each row."""
+    index, queries = far_scalar_groups(8, metric, 40_000)
+    queries, allow = queries[:200], torch.arange(0, index.ntotal, step)
+    search = partial(index, queries, allow=allow if step > 1 else None)
+    wanted, _ = by_method("exact", search, 300)
+    found, counts = by_method("integers", search, 300)
+    assert_within(found, wanted)
+    assert counts["handed_over"] > 0 and counts["sampled"] > 0
+    within = partial(index.range_search, queries, wanted[0][:, 5].median().item(), allow=allow)
+    found, counts = by_method("integers", within)
+    assert_within(found, by_method("exact", within)[0])
+    assert counts["handed_over"] > 0
+
+
+def test_clean_scalar_codes_are_not_handed_over(one_thread):
+    index = torchpq.nn.SQIndex(48)
+    index.add(torch.randn(20_000, 48))
+    assert not by_method("integers", index, torch.randn(400, 48), 10)[1]["handed_over"]
+
+
 @each_method
 @pytest.mark.parametrize("size", SIZES)
 def test_cosines_of_any_size(size, count, method):

@@ -109,6 +109,12 @@ class RoundedQuery {
     return std::min(near, far) + (longest + 2 * length) * longest * 0x1p-21;
   }
 
+  // Whether no row of the tile can be within the limit, by r'.y' <= |r'| Y. Not for the cosine.
+  bool is_out_of_reach(const Leaders& leaders, const TileFacts& tile) const {
+    const double weight = search_.metric == Metric::kL2 ? 2 : 1;
+    return limit(leaders, tile) < -weight * sizes(tile).length * tile.length;
+  }
+
   // The limit for ip, solved for the row's cost.
   LowerBound product_cost(const TileFacts& tile) const {
     const double unit = 1 / (scale_ * tile.grid.scale);
@@ -177,6 +183,10 @@ class Multiplier {
       const bool chooses = chosen.choose(query, std::ssize(rows) / kChosenPrice);
       if (chooses && chosen.rows().empty()) continue;
       words[count] = group_[count].template set<width>(scan, query, facts_);
+      if (search_.metric != Metric::kCosine && group_[count].is_out_of_reach(leaders, facts_)) {
+        tally("out_of_reach");
+        continue;
+      }
       if (!chooses) {
         ++count;
         continue;

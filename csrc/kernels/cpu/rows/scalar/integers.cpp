@@ -1,6 +1,8 @@
 #include "kernels/cpu/rows/scalar/integers.h"
 
 #include "kernels/cpu/rows/scalar/byte_query.h"
+#include "kernels/cpu/search/far_groups.h"
+#include "kernels/cpu/search/patience.h"
 
 namespace torchpq::TORCHPQ_SET {
 namespace {
@@ -81,7 +83,8 @@ template <int bits, bool cosine>
 class IntegerScanner final : public Scanner {
  public:
   explicit IntegerScanner(const IntegerMethod& method)
-      : search_(method.search),
+      : method_(method),
+        search_(method.search),
         stored_(method.stored),
         layout_(search_.dim),
         tile_rows_(tile_rows_for(layout_.padded_dim())),
@@ -92,29 +95,60 @@ class IntegerScanner final : public Scanner {
         exact_(search_, *scorer_) {}
 
   void run(const Scan& scan, Leaders& leaders) override {
+    const bool may_hand_over = FarGroups::repay_parting(scan);
+    if (may_hand_over && scan.list == coarse_list_) return hand_over(scan, leaders);
     set_centroid(scan.list);
-    for_each_tile(scan, tile_rows_, [&](Rows rows) {
+    Tiles tiles(scan, tile_rows_);
+    for (Rows rows = tiles.next(); !rows.empty(); rows = tiles.next()) {
       if (scan.queries.size() == 1) {
         stream(scan, rows, query_for(scan, 0, 0));
         settle(scan, scan.queries[0], rows, estimates_[0], leaders);
-        return;
+        continue;
       }
-      fill(scan, rows);
-      chosen_.set_tile(scan, rows, leaders, kQueriesToChoose);
-      for_each_group(scan, [&](auto group, auto next_group) {
-        for (const uint32_t next : next_group) {
-          leaders.prefetch_bar(next);
-          queries_.fetch(scan.first_query + next);
-        }
-        multiply(scan, rows, group, leaders);
-      });
-    });
+      const int64_t wasted = scan_tile(scan, rows, leaders);
+      if (!may_hand_over || !has_lost_patience(std::ssize(rows), std::ssize(scan.queries), wasted))
+        continue;
+      coarse_list_ = scan.list;
+      Scan rest = scan;
+      rest.rows.begin = rows.back() / scan.step + 1;
+      return hand_over(rest, leaders);
+    }
   }
 
  private:
   using Query = TileQuery<cosine>;
 
-  void multiply(const Scan& scan, Rows rows, std::span<const uint32_t> group, Leaders& leaders) {
+  // The error of a rounded query grows with the lengths of both vectors, so rows far from their
+  // centroid need grids of their own.
+  void hand_over(const Scan& scan, Leaders& leaders) {
+    tally("handed_over");
+    if (!finer_) finer_ = method_.finer.scanner();
+    finer_->run(scan, leaders);
+  }
+
+  bool has_lost_patience(int64_t rows, int64_t queries, int64_t wasted) {
+    return patience_.runs_out(
+        static_cast<double>(wasted) * cycles_per_score(search_.dim),
+        method_.finer.cycles().of(rows, queries) - method_.cycles().of(rows, queries));
+  }
+
+  // This and the next return how many rows were scored in vain.
+  int64_t scan_tile(const Scan& scan, Rows rows, Leaders& leaders) {
+    fill(scan, rows);
+    chosen_.set_tile(scan, rows, leaders, kQueriesToChoose);
+    int64_t wasted = 0;
+    for_each_group(scan, [&](auto group, auto next_group) {
+      for (const uint32_t next : next_group) {
+        leaders.prefetch_bar(next);
+        queries_.fetch(scan.first_query + next);
+      }
+      wasted += multiply(scan, rows, group, leaders);
+    });
+    return wasted;
+  }
+
+  int64_t multiply(const Scan& scan, Rows rows, std::span<const uint32_t> group, Leaders& leaders) {
+    int64_t wasted = 0;
     std::array<Query, kGroupQueries> own;
     std::array<uint32_t, kGroupQueries> taking_all;
     int64_t count = 0;
@@ -125,11 +159,14 @@ class IntegerScanner final : public Scanner {
         taking_all[count++] = query;
       } else if (!chosen_.rows().empty()) {
         multiply_chosen(query_for(scan, index, count));
-        settle(scan, query, chosen_.rows(), estimates_[0], leaders);
+        wasted += settle(scan, query, chosen_.rows(), estimates_[0], leaders);
       }
     }
     tile_->multiply<dot>(std::span(own.data(), count), estimates_.data());
-    for (int64_t i = 0; i < count; ++i) settle(scan, taking_all[i], rows, estimates_[i], leaders);
+    for (int64_t i = 0; i < count; ++i) {
+      wasted += settle(scan, taking_all[i], rows, estimates_[i], leaders);
+    }
+    return wasted;
   }
 
   void multiply_chosen(Query query) {
@@ -173,14 +210,14 @@ class IntegerScanner final : public Scanner {
     return query;
   }
 
-  void settle(const Scan& scan, uint32_t query, Rows rows, const Estimates& estimates,
-              Leaders& leaders) {
+  int64_t settle(const Scan& scan, uint32_t query, Rows rows, const Estimates& estimates,
+                 Leaders& leaders) {
     // Mostly no row has a chance, and the float32 query is then not even read.
     if (reduce(estimates.least, lesser) >
         std::max<double>(cost_of_bar(leaders, query), kLowestEstimate))
-      return;
+      return 0;
     exact_.set(scan, query);
-    exact_.settle(rows, estimates, leaders);
+    return exact_.settle(rows, estimates, leaders);
   }
 
   [[gnu::flatten, gnu::noinline]] void stream(const Scan& scan, Rows rows, const Query query) {
@@ -271,6 +308,7 @@ class IntegerScanner final : public Scanner {
     return scales;
   }
 
+  const IntegerMethod& method_;
   const VectorSearch& search_;
   const ScalarCodes& stored_;
   CodeWords<bits> layout_;
@@ -286,6 +324,9 @@ class IntegerScanner final : public Scanner {
   ChosenRows chosen_;
   std::array<RowTerms, kTileRows / kLanes> terms_;
   std::array<Estimates, kGroupQueries> estimates_;
+  Patience patience_;
+  int64_t coarse_list_ = -1;  // the last that was handed over
+  std::unique_ptr<Scanner> finer_;
 };
 
 template <int bits>

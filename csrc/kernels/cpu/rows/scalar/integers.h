@@ -8,9 +8,9 @@ namespace torchpq::TORCHPQ_SET {
 
 class IntegerMethod final : public Method {
  public:
-  IntegerMethod(const VectorSearch& search, const Vectors& vectors, const ScalarCodes& stored,
-                const Search& args)
-      : search(search), vectors(vectors), stored(stored), args(args) {}
+  IntegerMethod(const VectorSearch& search, const Vectors& vectors, const Method& finer,
+                const ScalarCodes& stored, const Search& args)
+      : search(search), vectors(vectors), finer(finer), stored(stored), args(args) {}
 
   const char* name() const override { return "integers"; }
   Cycles cycles() const override;
@@ -18,6 +18,7 @@ class IntegerMethod final : public Method {
 
   const VectorSearch& search;
   const Vectors& vectors;
+  const Method& finer;  // for lists in which bytes rule out too little; it needs no preparing
   const ScalarCodes& stored;
   const Search& args;
 };
