@@ -126,10 +126,11 @@ class IntegerScanner final : public Scanner {
     finer_->run(scan, leaders);
   }
 
+  // Wider integers cost a third more, even where the prices say less.
   bool has_lost_patience(int64_t rows, int64_t queries, int64_t wasted) {
-    return patience_.runs_out(
-        static_cast<double>(wasted) * cycles_per_score(search_.dim),
-        method_.finer.cycles().of(rows, queries) - method_.cycles().of(rows, queries));
+    const double own = method_.cycles().of(rows, queries);
+    return patience_.runs_out(static_cast<double>(wasted) * cycles_per_score(search_.dim),
+                              std::max(method_.finer.cycles().of(rows, queries) - own, own / 3));
   }
 
   // This and the next return how many rows were scored in vain.
