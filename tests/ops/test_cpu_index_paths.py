@@ -1,4 +1,4 @@
-"""The CPU's bounds on the cosine and on scalar codes, held to the exact method bit for bit."""
+"""The CPU's bounds on cosines, scalar codes and pooled rows, held to exact results bit for bit."""
 
 import math
 from functools import partial
@@ -9,7 +9,9 @@ import torch
 import torchpq
 from ops.checks import assert_within
 from ops.cpu_methods import assert_nothing_missed, by_method
+from ops.filters import Filter, Index
 from ops.inputs import KINDS, make_lists, make_mask, quantized_data, random_bytes, spoil
+from ops.scans import counting
 
 ops = torch.ops.torchpq
 pytestmark = pytest.mark.usefixtures("cpu_backend")
@@ -253,3 +255,93 @@ def test_rows_with_a_stray_codeword(step, lists, metric):
     )
     counts = assert_nothing_missed("product", search, 10, ROWS, must_prune=step > 1)
     assert counts["strays"] >= ROWS // step // 2
+
+
+kinds_with_lists = pytest.mark.parametrize("kind", ["pq", "points", "scalar8", "scalar4"])
+
+
+@all_metrics
+@kinds_with_lists
+@pytest.mark.parametrize("nprobe", [3, 100])
+def test_pooled_rows_keep_to_the_rule_of_widening(nprobe, kind, metric):
+    """Rows are unrelated to their centroids, so one list more or less changes most results."""
+    index = Index(kind, 100, 120, metric=metric, nprobe=nprobe)
+    for where in (
+        Filter(mask=torch.rand(3000) < 0.05, exclude=index.best_ids(30)),
+        Filter([index.share(0.005, shared=True)]),
+        Filter([index.tenants(20)], mask=torch.rand(3000) < 0.8),
+    ):
+        assert index.check_search(where, "cpu", 30, method="pooled")["pooled"] > 60
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("passing", [0.01, 0.1], ids=["one tile", "several"])
+def test_sparse_rows_are_pooled_unasked(passing, threads, set_threads):
+    set_threads(threads)
+    index = Index("scalar8", 400, 60, rows=20_000, nprobe=30)
+    counts = index.check_search(Filter([index.share(passing, shared=True)]), "cpu")
+    assert counts["pooled"] == 60
+    assert not counts["integers"] and not counts["censused"]
+
+
+def test_small_tenants_are_pooled_and_a_large_one_is_searched_apart():
+    index = Index("scalar8", 400, 220, rows=20_000, nprobe=30, dim=32)
+    column, test, values = index.tenants(20)
+    column[::2], values[:, 0] = 0, torch.arange(220) % 20
+    counts = index.check_search(Filter([(column, test, values)]), "cpu")
+    assert counts["tenants"] == 1
+    assert counts["posted"] == counts["pooled"] == (values != 0).sum()
+
+
+def widening(queries, stored, centroids, metric, nprobe=4):
+    """A search of scalar codes in which a fifth of the rows pass."""
+    bounds, mask = make_lists("ragged", len(centroids), ROWS), torch.rand(ROWS) < 0.2
+    index = torch.arange(ROWS), centroids, *bounds, nprobe, ROWS
+    search = partial(ops._search_scalar_codes, queries, *stored, *index, 10, metric, mask)
+    return partial(search, widens=True)
+
+
+def assert_pool_exact(search):
+    with counting("exact"):
+        wanted = search()
+    with counting("pooled") as counts:
+        assert_within(search(), wanted)
+    assert counts["pooled"] > 0
+
+
+@all_metrics
+@pytest.mark.parametrize("size", SIZES)
+def test_pooled_rows_of_any_size(size, metric):
+    """The sum of a row and its centroid may lose the row, or be far shorter than either."""
+    codes, scales, bits = scalar_rows(5, 8)
+    queries, centroids = torch.randn(40, 5), torch.randn(30, 5)
+    far = centroids[:1] * size
+    cancelling = torch.full_like(codes, 64), (1 + scales / 1000) * size / 64
+    for x, stored, centres in [
+        (queries * size, (codes, scales * size), centroids * size),
+        (queries, (codes, scales), centroids * size),
+        (queries + far, (codes, scales), centroids + far),
+        (queries, cancelling, centroids - size),
+        (queries * size, cancelling, centroids - size),
+        (queries - queries.mean(1, keepdim=True), cancelling, centroids - size),
+    ]:
+        assert_pool_exact(widening(x, (*stored, bits), centres, metric, nprobe=30))
+
+
+@all_metrics
+def test_pooled_lists_that_tie_or_are_not_finite(metric):
+    codes, scales, bits = scalar_rows(6, 8)
+    queries, centroids = torch.randn(40, 6), torch.randn(5, 6).repeat(12, 1)
+    for value in (0, math.inf, math.nan):
+        for x in (scales, queries, centroids):
+            spoil(x, value, 2)
+        assert_pool_exact(widening(queries, (codes, scales, bits), centroids, metric))
+
+
+def test_a_pool_that_rules_out_too_little_is_left(one_thread):
+    """Stray rows stretch the grid of every tile."""
+    index = Index("points", 400, 30, rows=40_000, nprobe=30)
+    index.points[::20] *= 2**14
+    counts = index.check_search(Filter([index.share(0.25, shared=True)]), "cpu")
+    assert counts["left_pool"] == 30
+    assert not counts["pooled"]

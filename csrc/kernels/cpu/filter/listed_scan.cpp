@@ -39,6 +39,16 @@ int64_t ListedScan::most_rows(int64_t scanned, double testing) const {
   return static_cast<int64_t>(rows);
 }
 
+double ListedScan::cycles_by_list(double rows, double pairs, double visits) const {
+  constexpr double kRouting = 500;  // to count, sort and plan a visit, and to start on its rows
+  double least = kForever;
+  for (const Cycles& scan : scans_) {
+    least = std::min(least, std::min(rows, pairs) * scan.per_row + visits * scan.per_query +
+                                pairs * scan.per_pair);
+  }
+  return least + visits * kRouting;
+}
+
 void ListedScan::run(Workspace& workspace, int64_t first_query, uint32_t query,
                      const Passing& passing, Leaders& leaders) const {
   std::vector<uint32_t>& rows = workspace.rows;

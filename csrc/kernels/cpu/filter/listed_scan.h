@@ -43,6 +43,12 @@ class ListedScan {
   // `testing` cycles on the conditions of each.
   int64_t most_rows(int64_t scanned, double testing) const;
 
+  // What it takes to visit lists so many times for so many pairs of a query and a row, which draw
+  // on `rows` rows, by listing or scanning them.
+  double cycles_by_list(double rows, double pairs, double visits) const;
+
+  const RowMemory& memory() const { return memory_; }
+
   // Offers the rows of the parts that are listed.
   void run(Workspace& workspace, int64_t first_query, uint32_t query, const Passing& passing,
            Leaders& leaders) const;

@@ -1,5 +1,6 @@
 #include "kernels/cpu/filter/postings.h"
 
+#include <map>
 #include <numeric>
 
 namespace torchpq::TORCHPQ_SET {
@@ -59,16 +60,31 @@ std::vector<uint32_t> Postings::entries_of(uint32_t query) const {
   return entries;
 }
 
-bool Postings::find(uint32_t query, Passing& passing) const {
+std::vector<std::vector<uint32_t>> Postings::alike(std::span<const uint32_t> queries) const {
+  const bool has_one_value =
+      census_.own.conditions().size() == 1 && condition_.test == Test::kEqual;
+  std::vector<std::vector<uint32_t>> groups;
+  std::map<std::vector<uint32_t>, size_t> places;
+  for (const uint32_t query : queries) {
+    const size_t place = has_one_value
+                             ? places.try_emplace(entries_of(query), groups.size()).first->second
+                             : groups.size();
+    if (place == groups.size()) groups.emplace_back();
+    groups[place].push_back(query);
+  }
+  return groups;
+}
+
+bool Postings::find(std::span<const uint32_t> group, Passing& passing) const {
   constexpr double kCyclesPerPosting = 25;
+  const uint32_t query = group.front();
   const std::vector<uint32_t> entries = entries_of(query);
   int64_t count = 0;
   for (const uint32_t entry : entries) count += ends_[entry] - ends_[entry - 1];
-  const double testing = census_.own.cycles_per_row();
   if (static_cast<double>(count) * kCyclesPerPosting >
-      static_cast<double>(census_.lists.rows) * testing)
+      static_cast<double>(census_.lists.rows * std::ssize(group)) * census_.own.cycles_per_row())
     return false;
-  tally("posted");
+  tally("posted", std::ssize(group));
 
   const Buffer<Key> memory(2 * count + kKeyPadding);
   Key* end = memory.data() + count;
@@ -90,13 +106,19 @@ bool Postings::find(uint32_t query, Passing& passing) const {
   for (int64_t first = 0, last = 0; first < passing.total; first = last) {
     const uint32_t list = key_cost(keys[first]);
     while (last < passing.total && key_cost(keys[last]) == list) ++last;
-    const int64_t scanned = rows_of(census_.lists, list).size();
-    const bool is_listed = last - first <= census_.listed.most_rows(scanned, testing);
-    passing.parts.push_back({list, last - first, is_listed ? first : Passing::kNotListed});
+    passing.parts.push_back({list, last - first, first});
   }
   passing.rows.resize(keys.size());
   std::ranges::transform(keys, passing.rows.begin(), key_row);
   return true;
+}
+
+void Postings::unlist_crowded(Passing& passing) const {
+  const double testing = census_.own.cycles_per_row();
+  for (Passing::Part& part : passing.parts) {
+    const int64_t scanned = rows_of(census_.lists, part.list).size();
+    if (part.count > census_.listed.most_rows(scanned, testing)) part.first = Passing::kNotListed;
+  }
 }
 
 }  // namespace torchpq::TORCHPQ_SET

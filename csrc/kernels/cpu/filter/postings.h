@@ -11,14 +11,26 @@ class Postings {
   static constexpr double kCyclesPerRow = 15;
 
   static bool can_serve(const Condition& condition, int64_t rows);
+
+  // A batch that reads every row anyway hardly feels one more pass over a column.
+  static bool are_cheap_for(const Lists& lists, int64_t queries) {
+    return queries * lists.nprobe >= lists.count;
+  }
+
   static int64_t bytes_per_query(const Condition& condition);
 
   Postings(const CpuContext& context, const Census& census, const Condition& condition,
            int64_t queries);
 
-  // Fills `passing` as a census of all lists would, unless the query's values are so common that
-  // the census is quicker. Returns whether it did.
-  bool find(uint32_t query, Passing& passing) const;
+  // Parts the queries into groups for which the same rows pass.
+  std::vector<std::vector<uint32_t>> alike(std::span<const uint32_t> queries) const;
+
+  // Lists all rows that pass for such a group, unless its values are so common that a census is
+  // quicker. Returns whether it did.
+  bool find(std::span<const uint32_t> group, Passing& passing) const;
+
+  // Leaves to a scan the lists that a census would.
+  void unlist_crowded(Passing& passing) const;
 
  private:
   std::vector<uint32_t> entries_of(uint32_t query) const;

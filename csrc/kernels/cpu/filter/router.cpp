@@ -2,7 +2,6 @@
 
 #include <numeric>
 
-#include "kernels/cpu/floats.h"
 #include "kernels/cpu/rows/points.h"
 
 namespace torchpq::TORCHPQ_SET {
@@ -35,21 +34,23 @@ int64_t Router::bytes_per_query(const Search& args) {
   return kBytesPerList * args.lists.count + posted;
 }
 
-Router::Router(const CpuContext& context, const Search& args, int64_t dim, const SharedRows& shared,
-               const ListedScan& listed, Range batch, Leaders& leaders)
+Router::Router(const CpuContext& context, const Search& args, const Vectors* vectors,
+               const SharedRows& shared, const ListedScan& listed, Range batch, Leaders& leaders)
     : context_(context),
       args_(args),
-      dim_(dim),
+      vectors_(vectors),
+      dim_(listed.memory().dim),
       batch_(batch),
       leaders_(leaders),
       census_{args.lists, shared, *leaders.tests(), listed, may_skip_lists(args)},
+      order_(args, dim_, batch.begin),
+      is_posted_(batch.size()),
       needs_(batch.size(), INT64_MAX),
       to_scan_(batch.size()) {
   Queries queries(batch.size());
   std::iota(queries.begin(), queries.end(), 0);
   if (may_skip_lists(args)) {
-    // A batch that reads every row anyway hardly feels one more pass over a column.
-    if (batch.size() * args.lists.nprobe >= args.lists.count) post_if_cheaper_than(kForever);
+    if (Postings::are_cheap_for(args.lists, batch.size())) post_if_cheaper_than(kForever);
     queries = walk_best_lists(std::move(queries));
   }
   if (!queries.empty()) search_all_lists(queries);
@@ -72,27 +73,19 @@ Lists Router::lists() const {
   return lists;
 }
 
-const float* Router::vector_of(uint32_t query) const {
-  return static_cast<const float*>(args_.queries) + (batch_.begin + query) * dim_;
-}
-
-Metric Router::ranking_metric() const {
-  return args_.metric == Metric::kL2 ? Metric::kL2 : Metric::kIp;
-}
-
 // (queries, width), as a search without a filter would choose them.
 Router::Ranking Router::best_lists(const Queries& queries, int64_t width) const {
   const int64_t count = std::ssize(queries);
-  const float* vectors = vector_of(0);
+  const float* vectors = order_.vector_of(0);
   const Buffer<float> gathered(count < batch_.size() ? count * dim_ : 0);
   if (count < batch_.size()) {
     for (int64_t i = 0; i < count; ++i)
-      std::copy_n(vector_of(queries[i]), dim_, &gathered[i * dim_]);
+      std::copy_n(order_.vector_of(queries[i]), dim_, &gathered[i * dim_]);
     vectors = gathered.data();
   }
   Ranking best{Buffer<int64_t>(count * width), Buffer<float>(count * width)};
   const TopK top{width, best.scores.data(), best.lists.data()};
-  search_strided(context_, {vectors, count, ranking_metric(), {args_.lists.count}, top},
+  search_strided(context_, {vectors, count, order_.metric(), {args_.lists.count}, top},
                  {{args_.filter.centroids, Dtype::kFloat32}, dim_}, dim_);
   return best;
 }
@@ -102,8 +95,13 @@ Router::Ranking Router::best_lists(const Queries& queries, int64_t width) const 
 Router::Queries Router::walk_best_lists(Queries queries) {
   const int64_t lists = args_.lists.count;
   Queries far;
+  bool is_first_round = true;
   for (int64_t width = std::min(lists, args_.lists.nprobe * 3 / 2 + 4); !queries.empty();) {
     const Ranking best = best_lists(queries, width);
+    if (std::exchange(is_first_round, false)) {
+      for (const uint32_t query : queries) set_need(query, &best.lists[query * width]);
+      take_posted(queries);
+    }
     std::vector<int64_t> wanted(queries.size());
     const int64_t cycles = width * (100 + args_.lists.rows / lists);
     for_each_range(context_, std::ssize(queries), cycles, [&](Range own) {
@@ -114,11 +112,19 @@ Router::Queries Router::walk_best_lists(Queries queries) {
       }
     });
     Queries again;
+    int64_t visits = 0;
     for (size_t i = 0; i < queries.size(); ++i) {
       if (wanted[i] == 0) continue;
+      visits += std::min(wanted[i], lists);
       const bool is_near = wanted[i] <= lists / 3;
       (is_near ? again : far).push_back(queries[i]);
       if (is_near) width = std::max(width, wanted[i]);
+    }
+    // With so many visits to come, about all rows would be tested anyway.
+    if (visits >= lists && !again.empty()) {
+      Queries all = far;
+      all.insert(all.end(), again.begin(), again.end());
+      if (pool_shared_rows(all)) return {};
     }
     tally("ranked_again", std::ssize(again));
     queries = std::move(again);
@@ -126,17 +132,20 @@ Router::Queries Router::walk_best_lists(Queries queries) {
   return far;
 }
 
-// Returns 0 if the query has all its lists now, or else how many to rank for it next.
-int64_t Router::walk(uint32_t query, std::span<const int64_t> best, const float* scores,
-                     Workspace& workspace) {
+void Router::set_need(uint32_t query, const int64_t* best) {
   int64_t held = 0;
-  for (const int64_t list : best.first(args_.lists.nprobe)) {
+  for (const int64_t list : std::span(best, args_.lists.nprobe)) {
     if (list >= 0) held += rows_of(args_.lists, list).size();
   }
   const int64_t k = std::min(args_.top.k, kMaxSearchRows);
-  const int64_t need = needs_[query] = std::max(held, k + census_.own.excluded_ids(query));
-  if (take_posted(query, workspace)) return 0;
+  needs_[query] = std::max(held, k + census_.own.excluded_ids(query));
+}
 
+// Returns 0 if the query has all its lists now, or else how many to rank for it next.
+int64_t Router::walk(uint32_t query, std::span<const int64_t> best, const float* scores,
+                     Workspace& workspace) {
+  if (is_posted_[query] != 0) return 0;
+  const int64_t need = needs_[query];
   Passing& passing = workspace.passing[0];
   passing.clear();
   for (size_t rank = 0; rank < best.size(); ++rank) {
@@ -169,7 +178,9 @@ void Router::post_if_cheaper_than(double queries) {
 
 void Router::search_all_lists(const Queries& queries) {
   const int64_t count = std::ssize(queries);
+  if (pool_shared_rows(queries)) return;
   post_if_cheaper_than(static_cast<double>(count));
+  take_posted(queries);
   census_.shared.count(context_);  // so that all threads test the rows, however few the queries
   const int64_t group =
       std::min<int64_t>(ceil_div<int64_t>(count, context_.threads()), Census::kMostQueries);
@@ -179,7 +190,7 @@ void Router::search_all_lists(const Queries& queries) {
     for (int64_t first = groups.begin * group; first < groups.end * group; first += group) {
       Queries own;
       for (int64_t i = first; i < std::min(first + group, count); ++i) {
-        if (!take_posted(queries[i], workspace)) own.push_back(queries[i]);
+        if (is_posted_[queries[i]] == 0) own.push_back(queries[i]);
       }
       if (own.empty()) continue;
       tally("censused", std::ssize(own));
@@ -187,51 +198,64 @@ void Router::search_all_lists(const Queries& queries) {
       for (Passing& each : passing) each.clear();
       for (int64_t list = 0; list < args_.lists.count; ++list) census_.add(list, own, passing);
       for (size_t i = 0; i < own.size(); ++i) {
-        keep_best_lists(own[i], passing[i]);
+        order_.keep_best(own[i], needs_[own[i]], passing[i]);
         take(own[i], passing[i], workspace);
       }
     }
   });
 }
 
-bool Router::take_posted(uint32_t query, Workspace& workspace) {
-  Passing& passing = workspace.passing[0];
-  passing.clear();
-  if (!postings_ || !postings_->find(query, passing)) return false;
-  keep_best_lists(query, passing);
-  take(query, passing, workspace);
+bool Router::may_pool() {
+  if (vectors_ == nullptr || !widens(args_)) return false;
+  if (!pool_) pool_.emplace(args_, *vectors_, census_.listed, order_, batch_, needs_, leaders_);
   return true;
 }
 
-// Of parts that are in the order of their lists. The scores have the bits of best_lists().
-void Router::keep_best_lists(uint32_t query, Passing& passing) const {
-  if (passing.total <= needs_[query]) return;
-  const int64_t count = std::ssize(passing.parts);
-  const Buffer<Key> keys(count + kKeyPadding);
-  constexpr int64_t kAtOnce = 4;  // so that their sums overlap
-  with_metric(ranking_metric(), [&](auto metric) {
-    for (int64_t first = 0; first < count; first += kAtOnce) {
-      std::array<const float*, kAtOnce> centroids;
-      for (int64_t i = 0; i < kAtOnce; ++i) {
-        centroids[i] =
-            args_.filter.centroids + passing.parts[std::min(first + i, count - 1)].list * dim_;
-      }
-      const auto scores = scores_of<metric()>(vector_of(query), centroids, dim_);
-      for (int64_t i = first; i < std::min(first + kAtOnce, count); ++i) {
-        const float score = passing.parts[i].score = scores[i - first];
-        const float cost = metric() == Metric::kL2 ? score : 0 - score;
-        keys[i] = make_key(std::isnan(cost) ? key_cost(kNoKey) : ordered_bits(cost), i);
+// Returns whether the queries now have their results. It tests all rows, which a lone query would
+// not repay.
+bool Router::pool_shared_rows(const Queries& queries) {
+  if (queries.size() < 2 || !census_.own.conditions().empty() || !may_pool()) return false;
+  census_.shared.count(context_);  // so that all threads test the rows
+  Passing passing;
+  for (int64_t list = 0; list < args_.lists.count; ++list) {
+    census_.add(list, std::span(queries).first(1), {&passing, 1});
+  }
+  Pool::Workspace workspace(*pool_);
+  if (!pool_->repays(workspace, passing, queries)) return false;
+  passing.rows.resize(passing.total + kLanes);
+  uint32_t* end = passing.rows.data();
+  for (const Passing::Part& part : passing.parts) {
+    end = census_.shared.append(end, rows_of(args_.lists, part.list));
+  }
+  if (pool_->run(context_, workspace, passing, queries)) return true;
+  vectors_ = nullptr;  // The same rows would fail again.
+  return false;
+}
+
+void Router::take_posted(const Queries& queries) {
+  if (!postings_) return;
+  const std::vector<Queries> groups = postings_->alike(queries);
+  const bool pools = may_pool();
+  const SerialContext alone;
+  for_each_range(context_, std::ssize(groups), args_.lists.rows / 4, [&](Range own) {
+    Workspace workspace{{}, std::vector<Passing>(2)};
+    std::optional<Pool::Workspace> pooled;
+    if (pools) pooled.emplace(*pool_);
+    Passing &all = workspace.passing[0], &best = workspace.passing[1];
+    for (const Queries& group : std::span(groups).subspan(own.begin, own.size())) {
+      all.clear();
+      if (!postings_->find(group, all)) continue;
+      for (const uint32_t query : group) is_posted_[query] = 1;
+      if (pools && pool_->repays(*pooled, all, group) && pool_->run(alone, *pooled, all, group))
+        continue;
+      for (const uint32_t query : group) {
+        best = all;
+        order_.keep_best(query, needs_[query], best);
+        postings_->unlist_crowded(best);
+        take(query, best, workspace);
       }
     }
   });
-  const Buffer<Key> sorted(count);
-  sort_least(std::span(keys.data(), count), std::span(sorted.data(), count));
-  std::vector<Passing::Part> best;
-  best.reserve(count);
-  for (passing.total = 0; passing.total < needs_[query]; passing.total += best.back().count) {
-    best.push_back(passing.parts[key_row(sorted[std::ssize(best)])]);
-  }
-  passing.parts = std::move(best);
 }
 
 void Router::take(uint32_t query, const Passing& passing, Workspace& workspace) {

@@ -82,6 +82,15 @@ int64_t SharedRows::count(Range rows) const {
   return passing;
 }
 
+uint32_t* SharedRows::append(uint32_t* to, Range rows) const {
+  const Range words = words_of(rows);
+  for (int64_t i = words.begin; i < words.end; ++i) {
+    const Word passing = word(rows, i);
+    if (passing != 0) to = append_rows(to, i, {&passing, 1});
+  }
+  return to;
+}
+
 int64_t SharedRows::count(const CpuContext& context) const {
   if (are_all()) return rows_;
   std::atomic<int64_t> passing = 0;

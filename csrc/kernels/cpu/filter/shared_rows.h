@@ -41,6 +41,9 @@ class SharedRows {
   bool has(int64_t row) const { return word({row, row + 1}, row / kWordRows) != 0; }
   int64_t count(Range rows) const;
 
+  // Writes those of `rows` as append_rows does.
+  uint32_t* append(uint32_t* to, Range rows) const;
+
   // Of all rows, with every thread's help.
   int64_t count(const CpuContext& context) const;
 

@@ -4,13 +4,17 @@
 #include <cstring>
 #include <vector>
 
-#include "kernels/cpu/buffer.h"
+#include "kernels/cpu/filter/postings.h"
 
 namespace torchpq::TORCHPQ_SET {
 namespace {
 
 // Each search tests the column anew.
 constexpr int64_t kFewestQueries = 8;
+
+// So many repay that whatever their rows, and would be too much for the one thread of a posted
+// group.
+constexpr int64_t kManyQueries = 64;
 
 int64_t value_bytes(const Condition& condition) { return condition.is_float ? 4 : 8; }
 
@@ -99,6 +103,43 @@ std::vector<std::pair<uint64_t, int64_t>> by_value(const Search& args, const Con
   return pairs;
 }
 
+// Knows the tenants that are better left to the batch: they have so few rows that their searches
+// would test the whole column, which its postings do once for all.
+class SmallTenants {
+ public:
+  SmallTenants(const Search& args, const Condition& condition, int64_t tenants) {
+    const auto is_own = [](const Condition& other) { return !other.is_shared; };
+    const int64_t rows = args.lists.rows;
+    if (args.filter.centroids == nullptr || !Postings::can_serve(condition, rows) ||
+        std::ranges::count_if(args.filter.conditions, is_own) > 1 || tenants < kFewestToPost ||
+        !Postings::are_cheap_for(args.lists, args.count)) {
+      return;
+    }
+    const int64_t bytes = value_bytes(condition);
+    const int64_t step = rows / kSampled + 1;
+    for (int64_t row = 0; row < rows; row += step) {
+      std::memcpy(&sample_.emplace_back(), static_cast<const char*>(condition.column) + row * bytes,
+                  bytes);
+    }
+    std::ranges::sort(sample_);
+    // Above a sixteenth, the postings might find a census quicker.
+    most_ = std::min(
+        std::ssize(sample_) * 4 * args.lists.nprobe / std::max<int64_t>(args.lists.count, 1),
+        std::ssize(sample_) / 16);
+  }
+
+  bool has(uint64_t value) const {
+    return std::ssize(std::ranges::equal_range(sample_, value)) < most_;
+  }
+
+ private:
+  static constexpr int64_t kSampled = 2048;
+  static constexpr int64_t kFewestToPost = 16;
+
+  std::vector<uint64_t> sample_;  // of the bits in the column, sorted
+  int64_t most_ = 0;
+};
+
 }  // namespace
 
 bool split_by_tenant(const Search& args, int64_t query_bytes,
@@ -108,11 +149,14 @@ bool split_by_tenant(const Search& args, int64_t query_bytes,
     const Condition& condition = args.filter.conditions[index];
     if (condition.is_shared || condition.test != Test::kEqual) continue;
     const auto pairs = by_value(args, condition);
+    int64_t tenants = 1;
+    for (size_t i = 1; i < pairs.size(); ++i) tenants += pairs[i].first != pairs[i - 1].first;
+    const SmallTenants small(args, condition, tenants);
     std::vector<int64_t> tenant, others;
     for (size_t i = 0; i < pairs.size(); ++i) {
       tenant.push_back(pairs[i].second);
       if (i + 1 < pairs.size() && pairs[i + 1].first == pairs[i].first) continue;
-      if (std::ssize(tenant) < kFewestQueries) {
+      if (std::ssize(tenant) < (small.has(pairs[i].first) ? kManyQueries : kFewestQueries)) {
         others.insert(others.end(), tenant.begin(), tenant.end());
       } else {
         tally("tenants");

@@ -1,6 +1,6 @@
 // Many queries that ask by `==` for one value, as those of one tenant do, are searched apart from
 // the others. They then share that condition, so only its rows are read for them. No two such
-// searches read the same row.
+// searches read the same row. Where a search widens, many small tenants stay together (postings.h).
 #pragma once
 
 #include <functional>

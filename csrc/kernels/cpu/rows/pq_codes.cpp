@@ -174,7 +174,7 @@ void search(const CpuContext& context, const Search& args, const PqCodes& rows) 
                       one_table ? std::max<int64_t>(args.lists.nprobe / context.threads(), 1) : 1);
   ProductMethod product(search, vectors);
   drive(context, args, {rows.codes, rows.format.bytes(), search.dim},
-        std::array<Method*, 3>{&exact, &lookup, &product});
+        std::array<Method*, 3>{&exact, &lookup, &product}, &vectors);
 }
 
 }  // namespace torchpq::TORCHPQ_SET

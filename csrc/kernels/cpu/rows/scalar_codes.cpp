@@ -18,7 +18,7 @@ void search(const CpuContext& context, const Search& args, const ScalarCodes& ro
   const ProductMethod product(search, vectors);
   IntegerMethod integers(search, vectors, product, rows, args);
   drive(context, args, {rows.codes, rows.format.bytes(), search.dim, rows.scales},
-        std::array<Method*, 2>{&exact, &integers});
+        std::array<Method*, 2>{&exact, &integers}, &vectors);
 }
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -188,7 +188,7 @@ void write_results(Leaders& leaders, int64_t query, const TopK top, Metric metri
 }
 
 void drive(const CpuContext& context, const Search& given, RowMemory memory,
-           std::span<Method* const> methods) {
+           std::span<Method* const> methods, const Vectors* vectors) {
   check_lists(context, given.lists, given.count);
   Search args = given;
   if (args.lists.count == 0) args.lists = Lists{0};
@@ -198,6 +198,8 @@ void drive(const CpuContext& context, const Search& given, RowMemory memory,
   for (Method* const& method : methods) {
     if (is_preferred(method->name()) && method->serves()) methods = {&method, 1};
   }
+  if (methods.size() == 1 || is_preferred("listed"))
+    vectors = nullptr;  // A test steers the search.
   const SharedRows shared(context, args);
   const int64_t passing = lists.flat() ? shared.count(context) : lists.rows;
   const int64_t k = args.top.counts != nullptr ? Leaders::kOnlyCount
@@ -220,7 +222,7 @@ void drive(const CpuContext& context, const Search& given, RowMemory memory,
       leaders.set_tests(&tests);
       start(helpers, args, batch, leaders);
       if (listed) {
-        const Router router(helpers, args, memory.dim, shared, *listed, batch, leaders);
+        const Router router(helpers, args, vectors, shared, *listed, batch, leaders);
         searcher.search(router.lists(), passing, batch, leaders);
       } else {
         searcher.search(lists.from_query(batch.begin), passing, batch, leaders);

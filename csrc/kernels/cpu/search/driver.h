@@ -118,13 +118,15 @@ class Method {
   bool ready_ = false;
 };
 
+class Vectors;
+
 // Writes the query's k results from slot `first` on.
 void write_results(Leaders& leaders, int64_t query, TopK top, Metric metric, int64_t first);
 
 // Some method must serve the call, and the first that does scores listed rows. A key's cost is the
 // ordered bits of the l2 score or of the negated inner product or cosine, or the Hamming distance
-// itself.
+// itself. With `vectors`, a search that widens may pool the rows of its lists.
 void drive(const CpuContext& context, const Search& given, RowMemory memory,
-           std::span<Method* const> methods);
+           std::span<Method* const> methods, const Vectors* vectors = nullptr);
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -39,17 +39,23 @@ double ListQuery::allowance(double magnitude) const {
          underflow_error(search_.dim);
 }
 
+void ListQuery::score(Rows rows, float* scores) const {
+  scorer_.score({search_.metric, vector(), centroid_, query_}, rows, scores);
+  if (search_.metric != Metric::kIp) return;
+  for (size_t i = 0; i < rows.size(); ++i) scores[i] += base_;
+}
+
 int64_t ListQuery::settle(Rows rows, Leaders& leaders) const {
   std::array<float, kTileRows> scores;
   std::array<Key, kTileRows> keys;
   tally("rescored", std::ssize(rows));
-  scorer_.score({search_.metric, vector(), centroid_}, rows, scores.data());
+  score(rows, scores.data());
   const Key bar = leaders.bar(query_);
   int64_t kept = 0;
   int64_t wasted = 0;
   for (size_t i = 0; i < rows.size(); ++i) {
     // Subtracting from zero gives both zeros one key.
-    const float cost = search_.metric == Metric::kL2 ? scores[i] : 0 - (base_ + scores[i]);
+    const float cost = search_.metric == Metric::kL2 ? scores[i] : 0 - scores[i];
     const Key key = make_key(ordered_bits(cost), rows[i]);
     keys[kept] = key;
     kept += static_cast<int>(key < bar) & static_cast<int>(!std::isnan(cost));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "kernels/cpu/floats.h"
@@ -14,7 +15,8 @@ namespace torchpq::TORCHPQ_SET {
 struct Target {
   Metric metric;
   const float* query;
-  const float* centroid;  // for the cosine alone, which adds it to each row
+  const float* centroid;               // for the cosine alone, which adds it to each row
+  std::optional<uint32_t> asker = {};  // as Leaders counts; none where rows are measured, by l2
 };
 
 template <class Body>
@@ -68,6 +70,10 @@ class Scorer {
 
   // Writes the row's values, and may write zeros to the end of their last vector.
   virtual void read(uint32_t row, float* to) const = 0;
+
+  // For a scorer whose read() adds an offset to each row, which its score() keeps apart: the
+  // largest magnitude in the offsets of these rows.
+  virtual float largest_offset(Rows /*rows*/) const { return 0; }
 };
 
 // The rows being searched, without the centroids of their lists.
@@ -149,6 +155,9 @@ class ListQuery {
   // For ip and the cosine, with `magnitude` as above: a row's float32 product with the query, which
   // takes in the centroid, exceeds its real product with vector() by at most this. Or NaN.
   double allowance(double magnitude) const;
+
+  // For ip, with the centroid's product.
+  void score(Rows rows, float* scores) const;
 
   // Scores rows and offers them. Returns how many turned out worse than the query's bar.
   int64_t settle(Rows rows, Leaders& leaders) const;

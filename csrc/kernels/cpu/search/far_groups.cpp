@@ -4,11 +4,6 @@
 
 namespace torchpq::TORCHPQ_SET {
 
-template <class Body>
-void with_rows(const RowsOfScorer& row_at, const Body& body) {
-  body(row_at);
-}
-
 bool FarGroups::are_in(Rows rows, float extent) {
   // A few outlying rows are no group.
   constexpr size_t kLeastShare = 16;

@@ -19,6 +19,11 @@ struct RowsOfScorer {
   Buffer<float> values;
 };
 
+template <class Body>
+void with_rows(const RowsOfScorer& row_at, const Body& body) {
+  body(row_at);
+}
+
 class FarGroups {
  public:
   FarGroups(const Scorer& scorer, int64_t dim)

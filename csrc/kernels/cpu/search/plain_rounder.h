@@ -20,6 +20,11 @@ void find_extremes(const RowAt& row_at, Rows rows, int64_t dim, float* low, floa
   }
 }
 
+inline Cycles plain_rounding_cycles(int64_t dim, double reading) {
+  const auto vectors = static_cast<double>(ceil_div(dim, kLanes));
+  return {.once = 5000, .per_row = reading + 15 + 12 * vectors, .per_query = 0, .per_pair = 0};
+}
+
 template <class Stored>
 class PlainRounder final : public Rounder {
  public:

@@ -19,13 +19,7 @@ class PlainVectors final : public RoundableVectors {
     return std::make_unique<PlainScorer<Stored>>(stored_, dim_);
   }
 
-  Cycles rounding_cycles() const override {
-    const auto vectors = static_cast<double>(ceil_div(dim_, kLanes));
-    return {.once = 5000,
-            .per_row = cycles_per_row() + 15 + 12 * vectors,
-            .per_query = 0,
-            .per_pair = 0};
-  }
+  Cycles rounding_cycles() const override { return plain_rounding_cycles(dim_, cycles_per_row()); }
 
   std::unique_ptr<Rounder> rounder(Width width) const override {
     return std::make_unique<PlainRounder<Stored>>(stored_, dim_, width);
@@ -42,7 +36,7 @@ void search_plainly(const CpuContext& context, const Search& args, const VectorS
   PlainVectors<Stored> vectors(stored, search.dim);
   ExactMethod exact(search, vectors);
   ProductMethod product(search, vectors);
-  drive(context, args, memory, std::array<Method*, 2>{&exact, &product});
+  drive(context, args, memory, std::array<Method*, 2>{&exact, &product}, &vectors);
 }
 
 }  // namespace torchpq::TORCHPQ_SET

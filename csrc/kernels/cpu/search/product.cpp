@@ -33,6 +33,7 @@ struct TileFacts {
   float levels;
   double slop;    // the most that float32 moves a vector on its way to the grid
   double length;  // of the longest rounded row
+  double offset;  // at least the length of any offset that the scorer adds to a row, unscaled
 };
 
 // A query rounded for one tile, and the limit that this puts on the estimates of its rows.
@@ -76,7 +77,8 @@ class RoundedQuery {
     rounded_square_ = reduce(rounded_squares, plus);
     if (!l2) {
       centre_score_ = score_of<Metric::kIp>(exact_.vector(), box.centre.data(), dim);
-      magnitude_ = weighted_magnitude(exact_.vector(), box.reach.data(), dim);
+      magnitude_ = weighted_magnitude(exact_.vector(), box.reach.data(), dim) +
+                   2 * tile.offset * std::sqrt(square_) / scale;
     }
 
     // An estimate is |row|^2 - 2 * query . row for l2, and -query . row for ip.
@@ -162,6 +164,7 @@ class Multiplier {
  public:
   Multiplier(const VectorSearch& search, std::unique_ptr<Rounder> rounder, Scorer& scorer)
       : search_(search),
+        scorer_(scorer),
         rounder_(std::move(rounder)),
         tile_(search.dim * bytes_of(width), tile_capacity(search.dim)) {
     for (int64_t i = 0; i < kGroupQueries; ++i) group_.emplace_back(search, scorer);
@@ -212,9 +215,21 @@ class Multiplier {
     return query.exact().settle(rows, estimates, leaders);
   }
 
+  // Adding an offset to a row rounds it, as taking that from the query does for the score.
+  void allow_for_offsets(Rows rows) {
+    const double root = std::sqrt(static_cast<double>(search_.dim));
+    facts_.offset = root * scorer_.largest_offset(rows);
+    if (facts_.offset == 0) return;
+    const float* reach = facts_.grid.box->reach.data();
+    const double longest = root * *std::max_element(reach, reach + search_.dim);
+    facts_.grid.error +=
+        static_cast<float>((facts_.offset + longest) * 0x1p-22 * facts_.grid.scale);
+  }
+
   void fill(Rows rows) {
     filled_.assign(rows.begin(), rows.end());
     facts_.grid = rounder_->fill(rows, tile_);
+    allow_for_offsets(rows);
     I32 longest{};
     tile_.finish(std::ssize(rows), [&](int64_t vector) {
       const I32 offset = splat(width == Width::kInt8 ? static_cast<int32_t>(0x80808080) : 0);
@@ -233,6 +248,7 @@ class Multiplier {
   }
 
   const VectorSearch& search_;
+  const Scorer& scorer_;
   std::unique_ptr<Rounder> rounder_;
   TileFacts facts_{};
   std::vector<RoundedQuery> group_;
