@@ -28,7 +28,7 @@ class ListFinder {
   }
 
  private:
-  int shift_;
+  uint64_t shift_;
   std::vector<Key> ends_;         // each above its list, ascending
   std::vector<uint32_t> firsts_;  // for each 2**shift rows, the first place in `ends_` to look at
 };

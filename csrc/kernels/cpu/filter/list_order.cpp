@@ -78,23 +78,24 @@ void ListOrder::find_last_keys(std::span<const uint32_t> queries, std::span<cons
   for (const uint32_t query : queries) keys[query] = kNoKey;
   if (std::ranges::all_of(queries, takes_all)) return;
 
-  const size_t count = passing.parts.size();
+  const int64_t count = std::ssize(passing.parts);
   std::array<const float*, kMostQueries> vectors;
   for (size_t i = 0; i < kMostQueries; ++i) vectors[i] = vector_of(queries[i % queries.size()]);
   std::vector<uint32_t> sizes(count);
   const Buffer<uint32_t> costs(kMostQueries * count);
   with_metric(metric_, [&](auto metric) __attribute__((flatten)) {
-    for (size_t part = 0; part < count; ++part) {
+    for (int64_t part = 0; part < count; ++part) {
       sizes[part] = static_cast<uint32_t>(passing.parts[part].count);
       const auto scores =
           scores_of<metric()>(centroids_ + passing.parts[part].list * dim_, vectors, dim_);
       unrolled<kMostQueries>([&](auto i) { costs[i * count + part] = cost_of(scores[i]); });
     }
   });
-  for (size_t i = 0; i < queries.size(); ++i) {
+  for (int64_t i = 0; i < std::ssize(queries); ++i) {
     if (takes_all(queries[i])) continue;
-    const size_t last = last_needed({&costs[i * count], count}, sizes, needs[queries[i]]);
-    keys[queries[i]] = make_key(costs[i * count + last], passing.parts[last].list);
+    const std::span own(&costs[i * count], count);
+    const size_t last = last_needed(own, sizes, needs[queries[i]]);
+    keys[queries[i]] = make_key(own[last], passing.parts[last].list);
   }
 }
 

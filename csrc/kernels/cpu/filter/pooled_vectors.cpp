@@ -8,9 +8,9 @@ namespace {
 // Calls body(place) for each row. A burst of prefetches for all of them would mostly be dropped.
 template <class Body>
 void for_each_fetched(const RowMemory& memory, Rows rows, const Body& body) {
-  constexpr size_t kLead = 8;
-  for (size_t i = 0; i < rows.size() + kLead; ++i) {
-    if (i < rows.size()) memory.fetch(rows[i]);
+  constexpr int64_t kLead = 8;
+  for (int64_t i = 0; i < std::ssize(rows) + kLead; ++i) {
+    if (i < std::ssize(rows)) memory.fetch(rows[i]);
     if (i >= kLead) body(i - kLead);
   }
 }
@@ -27,7 +27,7 @@ class PooledScorer final : public Scorer {
 
   void score(Target target, Rows rows, float* scores) override {
     if (!target.asker) {
-      for_each_fetched(lists_.memory, rows, [&](size_t i) {
+      for_each_fetched(lists_.memory, rows, [&](int64_t i) {
         read(rows[i], values_.data());
         scores[i] = score_of<Metric::kL2>(target.query, values_.data(), dim_);
       });
@@ -113,7 +113,7 @@ class PooledRounder final : public Rounder {
 
   Grid fill(Rows rows, WordTile& tile) override {
     for_each_fetched(memory_, rows,
-                     [&](size_t i) { reader_->read(rows[i], &read_.values[i * read_.stride]); });
+                     [&](int64_t i) { reader_->read(rows[i], &read_.values[i * read_.stride]); });
     return plain_.fill(std::span(places_).first(rows.size()), tile);
   }
 

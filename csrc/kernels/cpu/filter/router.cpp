@@ -207,7 +207,10 @@ void Router::search_all_lists(const Queries& queries) {
 
 bool Router::may_pool() {
   if (vectors_ == nullptr || !widens(args_)) return false;
-  if (!pool_) pool_.emplace(args_, *vectors_, census_.listed, order_, batch_, needs_, leaders_);
+  if (!pool_) {
+    pool_ =
+        std::make_unique<Pool>(args_, *vectors_, census_.listed, order_, batch_, needs_, leaders_);
+  }
   return true;
 }
 

@@ -62,7 +62,7 @@ class Router {
   Census census_;
   ListOrder order_;
   std::optional<Postings> postings_;
-  std::optional<Pool> pool_;
+  std::unique_ptr<Pool> pool_;
   std::vector<uint8_t> is_posted_;           // for each query
   std::vector<int64_t> needs_;               // how many rows must pass for each query
   std::vector<std::vector<Probe>> to_scan_;  // each query's lists

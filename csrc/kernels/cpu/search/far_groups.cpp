@@ -43,19 +43,21 @@ float FarGroups::cut(std::span<uint32_t> rows, size_t fewest, int depth) {
   // Any such gap holds one of these points.
   for (const float share : {0.5F, 0.25F, 0.75F}) {
     const float point = low_[widest] + share * range;
-    const auto is_below = [=](auto entry) { return entry.first < point; };
-    const size_t below = std::ranges::count_if(placed, is_below);
-    if (below < fewest || below + fewest > placed.size()) continue;
-    const auto middle = std::ranges::stable_partition(placed, is_below).begin();
-    const float gap = std::min_element(middle, placed.end())->first -
-                      std::max_element(placed.begin(), middle)->first;
-    if (!(gap > range / 4)) continue;
+    size_t below = 0;
+    float before = -kInfinity;
+    float after = kInfinity;
+    for (const auto& [value, row] : placed) {
+      below += value < point;
+      before = greater(value < point ? value : before, before);
+      after = lesser(value < point ? after : value, after);
+    }
+    if (below < fewest || below + fewest > placed.size() || !(after - before > range / 4)) continue;
+    std::array<size_t, 2> next{below, 0};  // Each side stays in order.
+    for (const auto& [value, row] : placed) rows[next[value < point]++] = row;
     rows = rows.first(placed.size());
-    std::ranges::transform(placed, rows.begin(), [](auto entry) { return entry.second; });
     const float first = cut(rows.first(below), fewest, depth - 1);
     return std::max(first, cut(rows.subspan(below), fewest, depth - 1));
   }
-  if (!std::ranges::is_sorted(rows)) std::ranges::sort(rows);
   parts_.emplace_back(rows);
   return range / 2;
 }

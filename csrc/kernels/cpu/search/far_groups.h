@@ -36,8 +36,8 @@ class FarGroups {
   // `extent`.
   bool are_in(Rows rows, float extent);
 
-  // The rows that can be returned, in one ascending part or a few. Empty unless their grids are
-  // much finer than the one that are_in() was last asked about.
+  // The rows that can be returned, in one part or a few, each in order. Empty unless their grids
+  // are much finer than the one that are_in() was last asked about.
   std::span<const Rows> part(Rows rows);
 
   // It fits a grid to each part, and must not outlive this.
