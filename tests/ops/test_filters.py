@@ -364,11 +364,19 @@ def test_a_sampled_threshold_heeds_the_filter(kind, device):
 
 
 @pytest.mark.cuda
-def test_the_bounded_scan_samples_only_rows_that_pass():
-    index = Index("points", 0, 300, rows=30_000)
+@pytest.mark.parametrize(
+    ("full_pass", "kind", "queries", "dim"),
+    [
+        ("query_tiles", "points", 300, 16),
+        ("row_tiles", "points", 70, 160),
+        ("sliced", "pq", 30, 256),
+    ],
+)
+def test_the_bounded_scan_samples_and_keeps_only_rows_that_pass(full_pass, kind, queries, dim):
+    index = Index(kind, 0, queries, rows=100_000, dim=dim)
     with cuda_scan("bounded"):
-        counts = index.check_search(Filter([index.share(0.08)]), "cuda")
-    assert counts["bounded"] and counts["gathered"] + counts["fell_back"] < 30, counts
+        counts = index.check_search(Filter([index.share(0.05)]), "cuda")
+    assert counts[full_pass] and counts["gathered"] + counts["fell_back"] < queries / 10, counts
 
 
 @pytest.mark.cuda

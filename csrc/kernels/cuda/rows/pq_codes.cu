@@ -298,6 +298,9 @@ struct CodeKind {
     costs = by_table ? tabled : direct;
     rival_cycles =
         layout.table_bytes() <= kScratchLimit / 4 ? exact_scan_cycles(job.problem, costs) : 0;
+    // Each list that a query's own conditions add costs the exact scan a table. How many they add,
+    // only the device will know.
+    if (job.problem.lists.is_widened() && job.problem.conditions.count > 0) rival_cycles *= 4;
   }
 
   void with_scorer(bool, const auto& body) const {

@@ -67,7 +67,6 @@ QueryList bounded_scan(const Job& job, const BoundedPlan& plan, const Operand& q
     launch(context, set_thresholds_kernel<decltype(bound)>, thread_each(batch.queries * kWarp),
            batch, workspace, bound);
     run_pass(context, {batch, workspace, false}, rows, bound);
-    sift_candidates(context, batch, workspace.candidates);
     rescore(job,
             {workspace.candidates, batch.queries, first, workspace.thresholds, workspace.unsettled,
              problem.lists.flat()},

@@ -117,7 +117,8 @@ class ItemWalk {
 // their places among the candidates.
 class HitQueue {
  public:
-  __device__ explicit HitQueue(const QueryTile& tile) : tile_(tile) {}
+  __device__ HitQueue(const Problem& problem, const QueryTile& tile)
+      : problem_(problem), tile_(tile) {}
 
   // The low and high half of `hits` are of the item's positions `row` and row + 8, against the
   // tile's queries from `query`, a multiple of kQueriesAtOnce. In each round every lane with a hit
@@ -133,8 +134,8 @@ class HitQueue {
     }
   }
 
-  // Makes the queued hits candidates, less those of what pads the rows and the queries. The three
-  // loops are apart so that a lane's atomics are all in flight at once.
+  // Makes the queued hits candidates. The three loops are apart so that a lane's atomics are all in
+  // flight at once.
   __device__ void flush() {
     constexpr int kPerLane = kQueuedHits / kWarp;
     const auto& [workspace, item] = tile_;
@@ -142,14 +143,11 @@ class HitQueue {
     int rows[kPerLane], queries[kPerLane];
     unsigned places[kPerLane];
     __syncwarp();
+    const uint32_t failing = problem_.conditions.count > 0 ? find_failing() : 0;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      const bool real = i * kWarp + lane_id() < count_;
-      const uint32_t entry = real ? entries()[i * kWarp + lane_id()] : 0;
-      const int first = entry % kRowUnit / kGroupUnit * kQueriesAtOnce;
-      rows[i] = item.list_begin + item.begin + entry / kRowUnit + entry / kHalfUnit % 2 * 8;
-      queries[i] = tile_.numbers()[first + index_of_bit(entry % kHalfUnit, entry / kLaneUnit % 4)];
-      if (!real || rows[i] >= item.list_end) queries[i] = -1;
+      const auto [query, row] = hit_at(i * kWarp + lane_id());
+      queries[i] = failing >> i & 1 ? -1 : query, rows[i] = row;
     }
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i)
@@ -171,10 +169,36 @@ class HitQueue {
   static constexpr uint32_t kHalfUnit = 32, kLaneUnit = 64, kGroupUnit = 256,
                             kRowUnit = kGroupUnit * (kMostTileQueries / kQueriesAtOnce);
 
+  // Its query and row. The query is -1 past the last hit, and for what pads the rows or the
+  // queries.
+  __device__ int2 hit_at(int index) const {
+    const Item& item = tile_.item;
+    const uint32_t entry = index < count_ ? entries()[index] : 0;
+    const int first = entry % kRowUnit / kGroupUnit * kQueriesAtOnce;
+    const int position =
+        item.list_begin + item.begin + entry / kRowUnit + entry / kHalfUnit % 2 * 8;
+    const int query =
+        tile_.numbers()[first + index_of_bit(entry % kHalfUnit, entry / kLaneUnit % 4)];
+    if (index >= count_ || position >= item.list_end) return {-1, 0};
+    return {query, static_cast<int>(problem_.lists.row_at(position))};
+  }
+
+  // A bit for each of the lane's hits that fails its query's conditions.
+  __device__ uint32_t find_failing() const {
+    uint32_t failing = 0;
+#pragma unroll 1
+    for (int index = lane_id(); index < count_; index += kWarp) {
+      const auto [query, row] = hit_at(index);
+      failing |= (query >= 0 && !problem_.passes(query, row)) << index / kWarp;
+    }
+    return failing;
+  }
+
   __device__ static uint32_t* entries() {
     return dynamic_shared<uint32_t>() + warp_id() * kQueuedHits;
   }
 
+  const Problem& problem_;
   const QueryTile& tile_;
   int count_ = 0;
 };

@@ -44,7 +44,7 @@ __device__ void multiply_rows(const Problem& problem, const Rows& source, const 
             height = uniform(item.end - item.begin),
             first_row = uniform(item.list_begin + item.begin),
             last_row = uniform(item.list_end - 1);
-  HitQueue queue(tile);
+  HitQueue queue(problem, tile);
 #pragma unroll 1
   for (int first = uniform(warp_id() * 16); first / kOperandVectors * kOperandVectors < height;
        first += kStride) {

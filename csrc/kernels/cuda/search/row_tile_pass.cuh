@@ -8,14 +8,31 @@
 
 namespace torchpq::cuda {
 
+// Of the rows marked for each of the lane's two queries, keeps those that pass its conditions.
+__device__ inline void keep_passing(const RowTile& tile, const QueryStream& queries,
+                                    TileMask (&marked)[2]) {
+#pragma unroll 1
+  for (TileMask upper = marked[0], lower = marked[1]; (upper | lower) != 0;) {
+    const bool h = upper == 0;
+    const int bit = __ffsll(h ? lower : upper) - 1;
+    upper &= upper - 1, lower &= lower - h;
+    const int row = tile.stored_row(tile.begin + index_of_bit(bit, lane_id() % 4));
+    if (tile.problem.passes(h ? queries.entry(1).query : queries.entry(0).query, row)) continue;
+    marked[0] ^= TileMask{!h} << bit, marked[1] ^= TileMask{h} << bit;
+  }
+}
+
 // A lane's hits of one tile. Their places are claimed at once and written a tile later, when the
 // atomics have answered.
 class Hits {
  public:
   template <class Sums>
-  __device__ void claim(const Workspace& workspace, const Sums& sums, const QueryStream& queries) {
-    for (int h = 0; h < 2; ++h) {
+  __device__ void claim(const Workspace& workspace, const RowTile& tile, const Sums& sums,
+                        const QueryStream& queries) {
+    for (int h = 0; h < 2; ++h)
       rows_[h] = hits_of(sums, h) & (queries.real(h) ? RowTile::real_rows() : 0);
+    if (tile.problem.conditions.count > 0) keep_passing(tile, queries, rows_);
+    for (int h = 0; h < 2; ++h) {
       queries_[h] = queries.entry(h).query;
       if (rows_[h] != 0)
         places_[h] = atomicAdd(workspace.candidates.count(queries_[h]), __popcll(rows_[h]));
@@ -26,8 +43,8 @@ class Hits {
     const unsigned capacity = workspace.plan.capacity;
     for (int h = 0; h < 2; ++h) {
       for (; rows_[h] != 0 && places_[h] < capacity; rows_[h] &= rows_[h] - 1) {
-        const int row =
-            tile.item.list_begin + tile.begin + index_of_bit(__ffsll(rows_[h]) - 1, lane_id() % 4);
+        const int row = tile.problem.lists.row_at(
+            tile.item.list_begin + tile.begin + index_of_bit(__ffsll(rows_[h]) - 1, lane_id() % 4));
         workspace.candidates.rows[queries_[h] * capacity + places_[h]++] = {row, tile.item.list};
       }
     }
@@ -43,24 +60,6 @@ class Hits {
 __device__ inline void keep_largest(Grade* slot, Grade value, bool wanted) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p red.global.max.u32 [%0], %1;}" ::"l"(slot),
                "r"(value), "r"(int{wanted}));
-}
-
-// Bit 8h + g: whether a row of group g among `upper` (h = 0) or `lower` passes for the lane's query
-// h.
-__device__ inline uint32_t passing_groups(const Problem& problem, const RowTile& tile,
-                                          const QueryStream& queries, TileMask upper,
-                                          TileMask lower) {
-  uint32_t passing = 0;
-#pragma unroll 1
-  while ((upper | lower) != 0) {
-    const bool h = upper == 0;
-    const int bit = __ffsll(h ? lower : upper) - 1;
-    upper &= upper - 1, lower &= lower - h;
-    const int row = tile.stored_row(tile.begin + index_of_bit(bit, lane_id() % 4));
-    passing |= problem.passes(h ? queries.entry(1).query : queries.entry(0).query, row)
-               << (8 * h + bit / 8);
-  }
-  return passing;
 }
 
 // Keeps the best merit of each group of up to eight rows, by a maximum into one of the query's
@@ -82,24 +81,25 @@ __device__ void record_best(const ProductPass& pass, const Bound& bound, const S
     Sum& of_group = best[i / 2 % 2][i / kGroupSums];
     of_group = max(i % kGroupSums < 4 ? Bound::kNoMerit : of_group, max(sums[i], sums[i + 1]));
   }
-  uint32_t passing = ~0u;  // bit 8h + group
+  TileMask leaders[2] = {~TileMask{0}, ~TileMask{0}};  // a byte for each group
   if (pass.problem.conditions.count > 0) {
-    TileMask leaders[2] = {};
+    leaders[0] = leaders[1] = 0;
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
       const int h = i / 2 % 2;
       leaders[h] |= TileMask{sums[i] == best[h][i / kGroupSums]} << (i / 4 * 2 + i % 2);
     }
-    passing = passing_groups(pass.problem, tile, queries, leaders[0], leaders[1]);
+    keep_passing(tile, queries, leaders);
   }
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     Grade* own = pass.workspace.slots + queries.entry(h).query * slots;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      keep_largest(
-          own + ((first_slot + group * 4) & (slots - 1)), ~bound.sample_grade(best[h][group]),
-          queries.real(h) && best[h][group] > Bound::kNoMerit && (passing >> (8 * h + group) & 1));
+      keep_largest(own + ((first_slot + group * 4) & (slots - 1)),
+                   ~bound.sample_grade(best[h][group]),
+                   queries.real(h) && best[h][group] > Bound::kNoMerit &&
+                       (leaders[h] >> 8 * group & 0xff) != 0);
     }
   }
 }
@@ -130,7 +130,7 @@ __device__ void multiply_tile(const ProductPass& pass, const Bound& bound, const
       record_best(pass, bound, sums, queries, tile);
     } else {
       hits.write(workspace, tile);
-      hits.claim(workspace, sums, queries);
+      hits.claim(workspace, tile, sums, queries);
     }
   }
   hits.write(workspace, tile);

@@ -120,7 +120,7 @@ __device__ __forceinline__ void sweep_rows(const Problem& problem, Rows& rows,
                                            const QueryTile& tile, TableSlices& slices) {
   const Item& item = tile.item;
   const int height = item.end - item.begin, steps = tile.workspace.plan.steps;
-  HitQueue queue(tile);
+  HitQueue queue(problem, tile);
 #pragma unroll 1
   for (int first = 0; first < height; first += kSweepRows) {
     RowBand<kQueries, Decoder, Bound> upper(problem.lists, tile, first + 16 * warp_id()),

@@ -19,8 +19,8 @@ struct Workspace {
   Entry* entries;  // (places)
   float4* terms;   // (places): what a Bound needs to know of each pair
 
-  Grade* thresholds;      // (queries)
-  Candidates candidates;  // positions, until they are sifted
+  Grade* thresholds;  // (queries)
+  Candidates candidates;
 
   QueryList unsettled;  // of all batches: the queries left to the exact scan
 
@@ -53,8 +53,5 @@ struct Workspace {
     vectors[(vector * plan.steps + step) * kStepWords + place_in_step(word)] = value;
   }
 };
-
-// Turns the candidates' positions into rows, and drops those that fail their query's conditions.
-void sift_candidates(CudaContext& context, const Problem& batch, const Candidates& candidates);
 
 }  // namespace torchpq::cuda
