@@ -14,6 +14,7 @@ Studies, on the GPU if there is one:
   choices           what build_index chooses, beside the best of a sweep
   shares            time and recall as fewer rows pass a filter; benchmarks.plots draws it too
   perplexity        of a PQCache, beside transformers' QuantizedCache if hqq can be imported
+  prefill           pq_attention with many queries, beside decoding the codes first
   generate          a step of a whole model with a PQCache, beside the stock cache
 
 The T rows, F1 to F4, G1, C8, C9, frontier, choices, and shares on a GPU need text1m, which

@@ -1,4 +1,7 @@
-"""One decoding step of attention over codes, with the heads of Llama-3-8B and 2 bits a channel."""
+"""Attention over codes, with the heads of Llama-3-8B and 2 bits a channel."""
+
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +14,13 @@ from benchmarks.trials import Trial, random_bytes
 
 HEADS, GROUP, M, DSUB = 8, 4, 32, 4
 CUDNN = "cuDNN"
+PREFILLS = [  # queries, tokens
+    (32, 8192, torch.float16),
+    (256, 8192, torch.float16),
+    (1024, 8192, torch.float16),
+    (4096, 32_768, torch.bfloat16),
+    (1024, 8192, torch.float32),
+]
 
 
 def attention_step(device: str, batch: int, tokens: int) -> Trial:
@@ -42,3 +52,36 @@ def attention_step(device: str, batch: int, tokens: int) -> Trial:
         {CUDNN if on_gpu else "torch": lambda: dense},
         clock=measure.graph_time if on_gpu else measure.wall_time,
     )
+
+
+def prefill(device: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Many queries, beside decoding the codes first."""
+    for count, tokens, dtype in PREFILLS:
+        yield f"prefill {count} x {tokens} {dtype}", _prefill(device, count, tokens, dtype)
+
+
+def _prefill(device: str, count: int, tokens: int, dtype: torch.dtype) -> dict[str, Any]:
+    queries = torch.randn(1, HEADS * GROUP, count, M * DSUB, dtype=dtype, device=device)
+    books = torch.randn(2, HEADS, M, 256, DSUB, dtype=dtype, device=device)
+    codes = random_bytes(device, 2, 1, HEADS, tokens, M)
+    bounds = torch.tensor([[0], [tokens]], device=device)
+
+    def ours() -> Tensor:
+        return torchpq.pq_attention(queries, *codes, *books, *bounds)[0]
+
+    def decoding_first() -> Tensor:
+        keys, values = (
+            torchpq.pq_decode(side.transpose(1, 2).flatten(2), book.flatten(0, 1))
+            .unflatten(2, (HEADS, -1))
+            .transpose(1, 2)
+            for side, book in zip(codes, books, strict=True)
+        )
+        if dtype != torch.float32:
+            return scaled_dot_product_attention(queries, keys, values, enable_gqa=True)
+        rows = queries.view(1, HEADS, GROUP * count, -1)  # its fused float32 kernel has no groups
+        return scaled_dot_product_attention(rows, keys, values).reshape(queries.shape)
+
+    torch.testing.assert_close(ours(), decoding_first(), rtol=0.02, atol=0.01)
+    clock = measure.graph_time if device == "cuda" else measure.wall_time
+    calls = {"torchpq": ours, "decoding first": decoding_first}
+    return {"points": {name: {"ms": 1e3 * clock(call, device)} for name, call in calls.items()}}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import torchpq
 from benchmarks import baselines, corpora, data, failures, measure
+from benchmarks.attention import prefill
 from benchmarks.data import FLAT, IVF, Corpus, Index, Layout
 from benchmarks.filtered import shares
 from benchmarks.high_recall import choices, frontier
@@ -281,7 +282,7 @@ def tuning(device: str) -> Iterator[tuple[str, Result]]:
 STUDIES = {
     study.__name__: study
     for study in (sweep, scalars, stress, scale, curves, frontier, tuning, choices, shares)
-} | {study.__name__: study for study in (perplexity, generate)}
+} | {study.__name__: study for study in (prefill, perplexity, generate)}
 
 
 def print_study(name: str, result: Result) -> None:

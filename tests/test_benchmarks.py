@@ -353,6 +353,17 @@ def test_text_comes_from_a_file(monkeypatch, tmp_path):
     torch.testing.assert_close(data.text_embeddings(20), (base[:20], queries))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_prefill_checks_and_times_both_sides(dtype, monkeypatch):
+    monkeypatch.setattr(attention, "PREFILLS", [(3, 200, dtype)])
+    ((_, result),) = attention.prefill("cpu")
+    assert [point["ms"] > 0 for point in result["points"].values()] == [True, True]
+
+    monkeypatch.setattr(torchpq, "pq_attention", lambda queries, *_: (queries, None))
+    with pytest.raises(AssertionError):
+        next(attention.prefill("cpu"))
+
+
 def test_text_is_embedded_once_by_a_model_in_a_folder(monkeypatch, tmp_path):
     transformers = pytest.importorskip("transformers")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{n:02}" for n in range(100))]
