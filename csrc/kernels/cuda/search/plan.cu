@@ -40,10 +40,8 @@ double choose_sample(const Device& device, const Problem& problem, const RowCost
     plan.passes[1].shift = shift;
     plan.sample_rank = sampling.rank();
     plan.slots = sampling.slots();
-    // The sample leaves out a group whose best row fails its conditions, which loosens a threshold.
-    const double room = sampling.room() * (problem.conditions.count > 0 ? 8 : 1);
     plan.capacity = static_cast<int>(
-        std::min<double>({room, static_cast<double>(problem.lists.rows), kMostPerAxis}));
+        std::min<double>({sampling.room(), static_cast<double>(problem.lists.rows), kMostPerAxis}));
     plan.rescoring = rescoring;
   }
   return least;
