@@ -23,13 +23,21 @@ PREFILLS = [  # queries, tokens
 ]
 
 
+def _inputs(device: str, batch: int, count: int, tokens: int, dtype: torch.dtype) -> list[Tensor]:
+    """`count` queries a head; and codebooks, codes and bounds, each in a pair."""
+    return [
+        torch.randn(batch, HEADS * GROUP, count, M * DSUB, dtype=dtype, device=device),
+        torch.randn(2, HEADS, M, 256, DSUB, dtype=dtype, device=device),
+        random_bytes(device, 2, batch, HEADS, tokens, M),
+        torch.tensor([[0] * batch, [tokens] * batch], device=device),
+    ]
+
+
 def attention_step(device: str, batch: int, tokens: int) -> Trial:
     on_gpu = device == "cuda"
-    like = {"dtype": torch.float16 if on_gpu else torch.float32, "device": device}
-    queries = 3 * torch.randn(batch, HEADS * GROUP, 1, M * DSUB, **like)
-    books = torch.randn(2, HEADS, M, 256, DSUB, **like)
-    codes = random_bytes(device, 2, batch, HEADS, tokens, M)
-    bounds = torch.tensor([[0] * batch, [tokens] * batch], device=device)
+    dtype = torch.float16 if on_gpu else torch.float32
+    queries, books, codes, bounds = _inputs(device, batch, 1, tokens, dtype)
+    queries *= 3
     arguments = queries, *codes, *books, *bounds
     keys, values = (
         torch.stack([torchpq.pq_decode(side[:, head], book[head]) for head in range(HEADS)], 1)
@@ -61,10 +69,7 @@ def prefill(device: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _prefill(device: str, count: int, tokens: int, dtype: torch.dtype) -> dict[str, Any]:
-    queries = torch.randn(1, HEADS * GROUP, count, M * DSUB, dtype=dtype, device=device)
-    books = torch.randn(2, HEADS, M, 256, DSUB, dtype=dtype, device=device)
-    codes = random_bytes(device, 2, 1, HEADS, tokens, M)
-    bounds = torch.tensor([[0], [tokens]], device=device)
+    queries, books, codes, bounds = _inputs(device, 1, count, tokens, dtype)
 
     def ours() -> Tensor:
         return torchpq.pq_attention(queries, *codes, *books, *bounds)[0]
