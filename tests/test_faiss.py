@@ -114,7 +114,9 @@ def test_whole_vectors_other_widths_and_refinement_go_to_faiss(kind, arguments, 
     module.remove(IDS[::7])
     index = torchpq.to_faiss(module)
     gc.collect(1)  # The index must own its parts.
-    queries = torch.from_numpy(QUERIES).bfloat16().float()  # as SQbf16 rounds them on some CPUs
+    queries = torch.from_numpy(QUERIES)
+    if options.get("dtype") == torch.bfloat16:  # SQbf16 rounds them on some CPUs
+        queries = queries.bfloat16().float()
     scores, ids = module(queries, 8)
     their_scores, their_ids = map(torch.from_numpy, index.search(queries.numpy(), 8))
     if metric != "cosine" or module.refine > 0:  # or else Faiss does not divide by the lengths
