@@ -16,7 +16,7 @@
 
 namespace torchpq::cuda {
 
-constexpr int kWarp = 32;
+constexpr int kWarp = 32, kWarpgroup = 4 * kWarp;
 constexpr unsigned kAllLanes = 0xffffffff;
 
 constexpr int kStaticSharedBytes = 3 << 10;  // the most beside dynamic shared memory

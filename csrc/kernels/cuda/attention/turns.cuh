@@ -8,8 +8,8 @@
 
 namespace torchpq::cuda {
 
-constexpr int kGroupRows = 64, kGroupThreads = 4 * kWarp;
-constexpr int kThreads = 2 * kGroupThreads;
+constexpr int kGroupRows = 64;
+constexpr int kThreads = 2 * kWarpgroup;
 constexpr int kSharedChunks = (224 << 10) / sizeof(uint4);
 
 // Keys and values are both padded to kWidth. Sizes are in chunks of 16 bytes.
@@ -101,7 +101,7 @@ template <class S>
 class Warpgroup {
  public:
   __device__ Warpgroup(typename S::State& state, float scale)
-      : state_(state), scale_(scale), number_(uniform(threadIdx.x / kGroupThreads)) {}
+      : state_(state), scale_(scale), number_(uniform(threadIdx.x / kWarpgroup)) {}
 
   __device__ void attend(const Ring<S>& ring, int tokens) {
     const int tiles = ceil_div(tokens, S::kTile);
@@ -119,7 +119,7 @@ class Warpgroup {
       multiply_values(turn);
       pass_turn();
       // The first warpgroup has begun this turn, so both are done with the one before.
-      if (threadIdx.x == kGroupThreads) ring.send_for(turn - 1 + S::kStages);
+      if (threadIdx.x == kWarpgroup) ring.send_for(turn - 1 + S::kStages);
       await_products<1>(logits_);
       weigh(tokens - turn * S::kTile);
       await_values();

@@ -126,11 +126,10 @@ class NearestCodeword {
           sums[i] = add_term(sums[i], Metric::kL2, row.values[4 * four + j], codeword[j]);
       }
     }
-    uint32_t least = ~0u, place = ~0u;
-    for (const float sum : sums) least = min(least, __float_as_uint(sum));
+    Key best = kNoKey;
     for (int i = 0; i < kGroup; ++i)
-      place = min(place, __float_as_uint(sums[i]) == least ? start ^ i : ~0u);
-    return make_key(least, place);
+      best = min(best, make_key(__float_as_uint(sums[i]), start ^ i));
+    return best;
   }
 
   // The centre is the mean codeword. The scale keeps each squared length below 2^14.

@@ -11,7 +11,6 @@ namespace torchpq::cuda {
 constexpr int kStepBytes = 64, kStepWords = kStepBytes / 4;
 constexpr int kStageSteps = 4;       // that a lane holds in registers at once
 constexpr int kOperandVectors = 64;  // that a warpgroup, four warps, multiplies with a tile
-constexpr int kWarpgroup = 4 * kWarp;
 constexpr int kMostTileRows = 256, kMostLightRows = 128;
 constexpr int kMostSlots = 2048;
 constexpr int kMostRescoreThreads = 512;
