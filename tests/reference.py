@@ -50,20 +50,43 @@ def pq_decode(codes, codebook):
     return codebook[torch.arange(m, device=codes.device), indices].flatten(-2)
 
 
+def _decoded_heads(codes, codebooks):
+    heads = [pq_decode(codes[:, head], book.double()) for head, book in enumerate(codebooks)]
+    return torch.stack(heads, 1)
+
+
+def _within(starts, ends, codes):
+    tokens = torch.arange(codes.shape[2], device=codes.device)
+    return ((tokens >= starts[:, None]) & (tokens < ends[:, None]))[:, None]
+
+
+def _attention(queries, keys, values, sees, scale):
+    group, outside = queries.shape[1] // keys.shape[1], ~sees[:, None]
+    logits = queries.double() @ keys.repeat_interleave(group, 1).mT * scale
+    logits = logits.masked_fill(outside, -math.inf)
+    weights = logits.softmax(-1).masked_fill(outside, 0)
+    return weights @ values.repeat_interleave(group, 1), logits.logsumexp(-1)
+
+
 def pq_attention(
     queries, key_codes, value_codes, key_codebook, value_codebook, starts, ends, scale=None
 ):
-    def decoded(codes, codebooks):
-        heads = [pq_decode(codes[:, head], book.double()) for head, book in enumerate(codebooks)]
-        return torch.stack(heads, 1).repeat_interleave(queries.shape[1] // len(heads), 1)
+    keys, values = map(_decoded_heads, (key_codes, value_codes), (key_codebook, value_codebook))
+    scale = queries.shape[-1] ** -0.5 if scale is None else scale
+    return _attention(queries, keys, values, _within(starts, ends, key_codes), scale)
 
-    logits = queries.double() @ decoded(key_codes, key_codebook).mT
-    logits *= queries.shape[-1] ** -0.5 if scale is None else scale
-    tokens = torch.arange(key_codes.shape[2], device=queries.device)
-    outside = ((tokens < starts[:, None]) | (tokens >= ends[:, None]))[:, None, None]
-    logits = logits.masked_fill(outside, -math.inf)
-    weights = logits.softmax(-1).masked_fill(outside, 0)
-    return weights @ decoded(value_codes, value_codebook), logits.logsumexp(-1)
+
+def _attend_to_cache(
+    queries, key_codes, value_codes, key_codebook, value_codebook, starts, ends,
+    key_basis, value_basis, keys, values, sees, scale,
+):  # fmt: skip
+    def whole(codes, codebook, basis, exact):
+        return torch.cat([_decoded_heads(codes, codebook) @ basis.double(), exact.double()], 2)
+
+    keys = whole(key_codes, key_codebook, key_basis, keys)
+    values = whole(value_codes, value_codebook, value_basis, values)
+    sees = torch.cat([_within(starts, ends, key_codes).expand(-1, sees.shape[1], -1), sees], 2)
+    return _attention(queries, keys, values, sees, scale)[0]
 
 
 def sq_encode(x, bits=8):

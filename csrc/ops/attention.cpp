@@ -31,12 +31,12 @@ const int64_t* bounds(Call& call, const char* name, const Tensor& tensor, int64_
   return call.int64(name, tensor);
 }
 
+// All but the results.
 template <class Backend>
-std::tuple<Tensor, Tensor> pq_attention(const Tensor& queries, const Tensor& key_codes,
-                                        const Tensor& value_codes, const Tensor& key_codebook,
-                                        const Tensor& value_codebook, const Tensor& starts,
-                                        const Tensor& ends, std::optional<double> scale) {
-  Call call("pq_attention", "queries", queries);
+PqAttention over_codes(Call& call, const Tensor& queries, const Tensor& key_codes,
+                       const Tensor& value_codes, const Tensor& key_codebook,
+                       const Tensor& value_codebook, const Tensor& starts, const Tensor& ends,
+                       std::optional<double> scale) {
   call.check_dims("queries", queries, 4, "[B, Hq, Q, D]");
   call.check_dims("key_codes", key_codes, 4, "[B, H, N, ceil(M * bits / 8)]");
   call.check(key_codebook.dim() == 4 && key_codebook.size(0) >= 1,
@@ -53,22 +53,33 @@ std::tuple<Tensor, Tensor> pq_attention(const Tensor& queries, const Tensor& key
   call.check_width("queries", queries, keys.dim(), "key_codebook's M * dsub");
   const auto factor = static_cast<float>(scale.value_or(1 / std::sqrt(keys.dim())));
   call.check(std::isfinite(factor), "scale must be finite, got ", factor);
+  return {operand<Backend>(call, "queries", queries),
+          batch,
+          heads,
+          queries.size(1) / heads * queries.size(2),
+          leading[2],
+          keys,
+          values,
+          bounds(call, "starts", starts, batch),
+          bounds(call, "ends", ends, batch),
+          factor,
+          nullptr,
+          nullptr};
+}
 
-  const Floats rows = operand<Backend>(call, "queries", queries);
-  const Tensor output = output_like<Backend>(call, queries, with_last(queries, {values.dim()}));
+template <class Backend>
+std::tuple<Tensor, Tensor> pq_attention(const Tensor& queries, const Tensor& key_codes,
+                                        const Tensor& value_codes, const Tensor& key_codebook,
+                                        const Tensor& value_codebook, const Tensor& starts,
+                                        const Tensor& ends, std::optional<double> scale) {
+  Call call("pq_attention", "queries", queries);
+  PqAttention args = over_codes<Backend>(call, queries, key_codes, value_codes, key_codebook,
+                                         value_codebook, starts, ends, scale);
+  const Tensor output =
+      output_like<Backend>(call, queries, with_last(queries, {args.values.dim()}));
   const Tensor lse = call.empty(with_last(queries, {}), ScalarType::Float);
-  const PqAttention args{rows,
-                         batch,
-                         heads,
-                         queries.size(1) / heads * queries.size(2),
-                         leading[2],
-                         keys,
-                         values,
-                         bounds(call, "starts", starts, batch),
-                         bounds(call, "ends", ends, batch),
-                         factor,
-                         output.mutable_data_ptr(),
-                         output_data<float>(lse)};
+  args.output = output.mutable_data_ptr();
+  args.lse = output_data<float>(lse);
   if (lse.numel() > 0) run<Backend>(call, torchpq::pq_attention, args);
   return {in_dtype_of(call, queries, output), lse};
 }
@@ -77,6 +88,73 @@ TORCHPQ_REGISTER(pq_attention,
                  "(Tensor queries, Tensor key_codes, Tensor value_codes, Tensor key_codebook, "
                  "Tensor value_codebook, Tensor starts, Tensor ends, float? scale=None) -> "
                  "(Tensor, Tensor)")
+
+// One softmax over the coded tokens and over those of `keys` and `values` that a query `sees`.
+template <class Backend>
+Tensor _attend_to_cache(const Tensor& queries, const Tensor& key_codes, const Tensor& value_codes,
+                        const Tensor& key_codebook, const Tensor& value_codebook,
+                        const Tensor& starts, const Tensor& ends, const Tensor& key_basis,
+                        const Tensor& value_basis, const Tensor& keys, const Tensor& values,
+                        const Tensor& sees, double scale) {
+  Call call("_attend_to_cache", "queries", queries);
+  PqAttention coded = over_codes<Backend>(call, queries, key_codes, value_codes, key_codebook,
+                                          value_codebook, starts, ends, scale);
+  call.check_dims("keys", keys, 4, "[B, H, E, D]");
+  const int64_t tokens = keys.size(2);
+  const auto basis = [&](const char* name, const Tensor& tensor, int64_t dim) {
+    return call.float32(name, shaped(call, name, tensor, "[H, D, D]", {coded.heads, dim, dim}));
+  };
+  const auto exact = [&](const char* name, const Tensor& tensor, int64_t dim) {
+    const Shape shape{coded.batch, coded.heads, tokens, dim};
+    return operand<Backend>(call, name, shaped(call, name, tensor, "[B, H, E, D]", shape));
+  };
+  shaped(call, "sees", sees, "[B, Q, E]", {coded.batch, queries.size(2), tokens});
+  call.check(sees.scalar_type() == ScalarType::Bool, "sees must be bool, got ", Described{sees});
+
+  const int64_t key_dim = coded.keys.dim();
+  const int64_t value_dim = coded.values.dim();
+  const Tensor output = output_like<Backend>(call, queries, with_last(queries, {value_dim}));
+  const int64_t rows = row_count(queries);
+  const TurnQueries turn{coded.queries,
+                         coded.batch,
+                         coded.heads,
+                         coded.rows,
+                         key_dim,
+                         basis("key_basis", key_basis, key_dim),
+                         call.scratch<float>(rows * key_dim)};
+  coded.queries.data = turn.turned;
+  coded.output = call.scratch<float>(rows * value_dim);
+  coded.lse = call.scratch<float>(rows);
+  const JoinExactTokens join{
+      .queries = turn.queries,
+      .batch = coded.batch,
+      .heads = coded.heads,
+      .rows = coded.rows,
+      .positions = queries.size(2),
+      .tokens = tokens,
+      .key_dim = key_dim,
+      .value_dim = value_dim,
+      .keys = exact("keys", keys, key_dim),
+      .values = exact("values", values, value_dim),
+      .sees = static_cast<const bool*>(call.dense("sees", sees, ScalarType::Bool)),
+      .coded = coded.output,
+      .lse = coded.lse,
+      .bases = basis("value_basis", value_basis, value_dim),
+      .scale = coded.scale,
+      .output = output.mutable_data_ptr()};
+  if (rows > 0) {
+    run<Backend>(call, turn_queries, turn);
+    run<Backend>(call, torchpq::pq_attention, coded);
+    run<Backend>(call, join_exact_tokens, join);
+  }
+  return in_dtype_of(call, queries, output);
+}
+
+TORCHPQ_REGISTER(_attend_to_cache,
+                 "(Tensor queries, Tensor key_codes, Tensor value_codes, Tensor key_codebook, "
+                 "Tensor value_codebook, Tensor starts, Tensor ends, Tensor key_basis, "
+                 "Tensor value_basis, Tensor keys, Tensor values, Tensor sees, float scale) -> "
+                 "Tensor")
 
 }  // namespace
 }  // namespace torchpq::ops

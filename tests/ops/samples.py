@@ -16,13 +16,14 @@ TRAINING_OPS = [
     "_codebook_gradients", "_quantize_stages", "_summarize_stages", "_follow_rows",
     "_find_revivals", "_aim_codewords", "_move_codewords",
 ]  # fmt: skip
+ATTENTION_OPS = ["pq_attention", "_attend_to_cache"]
 OPS = [
     "pq_encode", "pq_decode", "pack_codes", "unpack_codes", "adc_table", "adc_scan", "knn",
     "pq_search", "ivfpq_search", "l2norm", "argmax", "lsh_encode", "hamming_topk", "_assign",
     "_centroid_means", "_probe_and_search", "sq_encode", "sq_decode", "_search_pq_codes",
     "_search_points", "_search_scalar_codes", "_search_bits", "_refine", "_normalize", "_rotate",
     "_count_pq_codes", "_count_points", "_count_scalar_codes", "_count_bits", "_residuals",
-    "pq_attention", *TRAINING_OPS,
+    *ATTENTION_OPS, *TRAINING_OPS,
 ]  # fmt: skip
 # These take no batch, and some write in place. test_storage.py has them.
 STORAGE_OPS = [
@@ -46,8 +47,8 @@ def sample(op, device, size="few", draw=integers):
     batch, rows = SIZES[size]
     if op in TRAINING_OPS:
         return changed(_training_sample(op, batch, rows, draw), lambda x: x.to(device))
-    if op == "pq_attention":
-        return _attention_sample(device, batch // 4, rows, draw)
+    if op in ATTENTION_OPS:
+        return _attention_sample(op, device, batch // 4, rows, draw)
     if size == "many" and op in ("pq_encode", "_assign", "_centroid_means"):
         batch = 20_000 if device == "cuda" else 1000
     x, codebook = draw(batch, DIM), draw(M, 2**BITS, DSUB)
@@ -144,7 +145,7 @@ def _count_sample(op, device, size, draw):
     )
 
 
-def _attention_sample(device, queries, tokens, draw):
+def _attention_sample(op, device, queries, tokens, draw):
     batch, heads = 4, 2
     arguments = {
         "queries": draw(batch, 2 * heads, queries, DIM),
@@ -155,6 +156,14 @@ def _attention_sample(device, queries, tokens, draw):
         "starts": torch.randint(9, (batch,)),
         "ends": tokens - torch.randint(99, (batch,)),
     }
+    if op == "_attend_to_cache":
+        arguments |= {
+            "key_basis": draw(heads, DIM, DIM).sign(),
+            "value_basis": draw(heads, 6, 6),
+            "keys": draw(batch, heads, 9, DIM) * 4,
+            "values": draw(batch, heads, 9, 6),
+            "sees": torch.rand(batch, queries, 9) < 0.7,
+        }
     return {name: x.to(device) for name, x in arguments.items()} | {"scale": 0.125}
 
 

@@ -31,6 +31,7 @@ from ops.test_attention import (
     check_tiles_with_float32_codebooks,
     has_panels,
 )
+from ops.test_cache_attention import check_cache_attention
 from ops.test_codec import Codec
 from ops.test_hamming import Hamming
 from ops.test_index_searches import ROWS, check_index_search
@@ -292,6 +293,8 @@ for dtype in FLOATS[1:]:
     path("fastest", check_tiles_with_float32_codebooks, dtype, shows=["in_tiles"])
 for case in (Attention(101, 35, 4), Attention(20, 1001, 3, bits=2, dtype=torch.float16)):
     path("fastest", check_attention, case, shows=["in_float32"])
+for dtype in FLOATS:
+    path("fastest", check_cache_attention, Attention(70, 35, 4, q=2, dtype=dtype), 131)
 if torch.cuda.is_available() and has_panels():
     for dtype, m in product(FLOATS, (13, 24, 32, 48, 61)):
         path(

@@ -11,7 +11,8 @@ from ops.test_index_searches import INDEX_SEARCHES
 SEARCHES = ["knn", "pq_search", "ivfpq_search", "hamming_topk", "_probe_and_search"]
 SEARCHES += INDEX_SEARCHES
 SCALAR = ["sq_encode", "sq_decode", "_search_scalar_codes"]
-ATTENTION = ["pq_attention"]
+CACHE = ["_attend_to_cache"]
+ATTENTION = ["pq_attention", *CACHE]
 REFINING = ["_search_pq_codes", "_search_bits", "_refine"]
 WITH_CODEBOOK = ["pq_encode", "pq_decode", "adc_table", "pq_search", "ivfpq_search"]
 WITH_CODES = ["pq_decode", "unpack_codes", "adc_scan", "pq_search", "ivfpq_search"]
@@ -71,6 +72,9 @@ FAULTS = [
     (ATTENTION, "value_codebook", lambda x: x[:, :, 1:], r"value_codebook must .*2\*\*bits"),
     (ATTENTION, "ends", lambda x: x[1:], r"ends must .* of 4 .* int64 \[3\]"),
     (ATTENTION, "scale", lambda _: float("nan"), "scale must be finite, got nan"),
+    (CACHE, "key_basis", lambda x: x[:, 1:], r"key_basis must .*\[2, 16, 16\], got .*\[2, 15, 16"),
+    (CACHE, "values", lambda x: x[:, :, 1:], r"values must .*\[4, 2, 9, 6\], got .*\[4, 2, 8, 6"),
+    (CACHE, "sees", lambda x: x[1:], r"sees must .*\[4, 1, 9\], got bool \[3, 1, 9\]"),
     (["hamming_topk"], "queries", lambda x: x[:, 1:], r"queries must .* of 4 .* uint8 \[4, 3\]"),
     (["hamming_topk"], "codes", torch.Tensor.char, r"got int8.*\(codes.short\(\) \+ 128\).byte"),
 ]

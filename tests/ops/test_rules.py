@@ -14,6 +14,7 @@ from leaks import assert_no_leak
 from ops.checks import FLOATS, assert_within
 from ops.inputs import shifted, strided
 from ops.samples import (
+    ATTENTION_OPS,
     OPS,
     PUBLIC_OPS,
     STORAGE_OPS,
@@ -27,16 +28,19 @@ from ops.samples import (
     tensors_in,
 )
 from ops.test_attention import assert_attention
+from ops.test_cache_attention import assert_cache_attention
 
 DIVIDING = "_centroid_means", "_normalize", "_summarize_stages", "_follow_rows", "_move_codewords"
 SLACK = dict.fromkeys(DIVIDING, 1e-6)
-OWN_LEADING = "adc_scan", "_centroid_means", "pq_attention", *TRAINING_OPS[5:]
+OWN_LEADING = "adc_scan", "_centroid_means", *ATTENTION_OPS, *TRAINING_OPS[5:]
 
 
 def assert_as_reference(op, arguments):
     __tracebackhide__ = True
     if op == "pq_attention":
         return assert_attention(call(op, arguments), list(arguments.values()))
+    if op == "_attend_to_cache":
+        return assert_cache_attention(*call(op, arguments), list(arguments.values()))
     assert_within(call(op, arguments), call_reference(op, arguments), SLACK.get(op, 0))
 
 

@@ -5,19 +5,30 @@ from torch import Tensor
 
 from torchpq._ops.declaration import declare
 
+_OUTPUT = "float [batch, G * H, T, M' * dsub']"
+_OVER_CODES = {
+    "key_codebook": "float [H, M, K, dsub]",
+    "value_codebook": "float [H, M', K', dsub']",
+    "queries": "float [batch, G * H, T, M * dsub]",
+    "key_codes": "uint8 [batch, H, N, ceil(M * bits / 8)]",
+    "value_codes": "uint8 [batch, H, N, ceil(M' * bits' / 8)]",
+    "starts": "integer [batch]",
+    "ends": "integer [batch]",
+}
 
-@declare(
-    "pq_attention",
-    "float [batch, G * H, T, M' * dsub']",
-    "float32 [batch, G * H, T]",
-    key_codebook="float [H, M, K, dsub]",
-    value_codebook="float [H, M', K', dsub']",
-    queries="float [batch, G * H, T, M * dsub]",
-    key_codes="uint8 [batch, H, N, ceil(M * bits / 8)]",
-    value_codes="uint8 [batch, H, N, ceil(M' * bits' / 8)]",
-    starts="integer [batch]",
-    ends="integer [batch]",
+declare(
+    "_attend_to_cache",
+    _OUTPUT,
+    **_OVER_CODES,
+    key_basis="float [H, M * dsub, M * dsub]",
+    value_basis="float [H, M' * dsub', M' * dsub']",
+    keys="float [batch, H, E, M * dsub]",
+    values="float [batch, H, E, M' * dsub']",
+    sees="bool [batch, T, E]",
 )
+
+
+@declare("pq_attention", _OUTPUT, "float32 [batch, G * H, T]", **_OVER_CODES)
 def pq_attention(
     queries: Tensor,
     key_codes: Tensor,

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
+from torchpq._arguments import as_floats
 from torchpq.hf._attention import Call
 from torchpq.hf._step import Step
 from torchpq.nn import KVCodec
+from torchpq.nn._autograd import is_tracked
 
 # More new tokens than this repay decoding the layer, for dense attention.
 MOST_TOKENS_OVER_CODES = 32
@@ -80,23 +82,28 @@ class CodedLayer(CacheLayerMixin):
         else:
             attend = self._over_codes if step.new <= MOST_TOKENS_OVER_CODES else self._decoding
             output = attend(call, step, codec, *exact)
-            if output.requires_grad:
-                output.register_hook(_refuse_gradient)
+            if is_tracked([call.queries, *exact]):
+                output = _RefusingGradients.apply(output.detach(), call.queries, *exact)
         self._append(step, codec, recent)
         return output
 
     def _over_codes(
         self, call: Call, step: Step, codec: KVCodec, keys: Tensor, values: Tensor
     ) -> Tensor:
-        """To the softmax over the exact tokens, all coded ones are one more, with logit lse."""
-        coded, lse = codec(self.number, call.queries, *self.codes, *step.coded, call.scale)
-        rows = *keys.shape[:2], -1
-        dots = call.queries.reshape(*rows, keys.size(3)).float() @ keys.float().mT
-        logits = step.exact_bias.add(dots.unflatten(2, (-1, step.new)), alpha=call.scale)
-        weights = torch.cat([logits.flatten(2, 3), lse.view(*rows, 1)], 3).softmax(3)
-        exact = weights[..., :-1] @ values.float()
-        output = exact.addcmul(weights[..., -1:], coded.view_as(exact))
-        return output.view_as(coded).to(values.dtype)
+        output = torch.ops.torchpq._attend_to_cache(
+            as_floats("queries", call.queries),
+            *self.codes,
+            codec.key_codebook[self.number],
+            codec.value_codebook[self.number],
+            *step.coded,
+            codec.key_basis[self.number],
+            codec.value_basis[self.number],
+            as_floats("keys", keys),
+            as_floats("values", values),
+            step.sees_exact,
+            call.scale,
+        )
+        return output.to(values.dtype)
 
     def _decoding(
         self, call: Call, step: Step, codec: KVCodec, keys: Tensor, values: Tensor
@@ -145,5 +152,11 @@ class CodedLayer(CacheLayerMixin):
         self.codes = grown
 
 
-def _refuse_gradient(_: Tensor) -> NoReturn:
-    raise NotImplementedError("a PQCache gives no gradients once it holds coded tokens")
+class _RefusingGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, *sources: Tensor) -> Tensor:
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> NoReturn:
+        raise NotImplementedError("a PQCache gives no gradients once it holds coded tokens")

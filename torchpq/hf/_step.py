@@ -90,21 +90,16 @@ class Step:
 
     @cached_property
     def sees_exact(self) -> Tensor:
-        """``[B, 1, new, sinks + window + new]``. Padding sees itself, to keep its row finite."""
+        """``[B, new, sinks + window + new]``. Padding sees itself, to keep its row finite."""
         recent = self.is_real[:, None, self.first_exact :] & self._causal(self.first_exact)
         recent[..., -self.new :].diagonal(dim1=1, dim2=2).fill_(True)
         sinks = (self.sink_positions < self.first_exact)[:, None].expand(-1, self.new, -1)
-        return torch.cat([sinks, recent], 2)[:, None]
-
-    @cached_property
-    def exact_bias(self) -> Tensor:
-        """``sees_exact`` as float32 to add to logits ``[B, heads, group, new, ...]``."""
-        return torch.where(self.sees_exact[:, None], 0.0, -torch.inf).float()
+        return torch.cat([sinks, recent], 2)
 
     @cached_property
     def sees_all(self) -> Tensor:
-        """``sees_exact``, followed by slots 0 to ``first_exact``."""
+        """``sees_exact`` and then slots 0 to ``first_exact``, with a dimension for the heads."""
         slots = torch.arange(self.first_exact + 1, device=self.device)
-        starts, ends = (bound[:, None, None, None] for bound in self.coded)
-        sees_coded = ((slots >= starts) & (slots < ends)).expand(-1, -1, self.new, -1)
-        return torch.cat([self.sees_exact, sees_coded], 3)
+        starts, ends = (bound[:, None, None] for bound in self.coded)
+        sees_coded = ((slots >= starts) & (slots < ends)).expand(-1, self.new, -1)
+        return torch.cat([self.sees_exact, sees_coded], 2)[:, None]
