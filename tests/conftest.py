@@ -1,5 +1,7 @@
 """Fixtures that run a test on every device, and the markers that a plain run leaves out."""
 
+import gc
+
 import pytest
 import torch
 
@@ -17,6 +19,10 @@ def pytest_collection_modifyitems(config, items):
     dropped = {item for item in items if unwanted & {mark.name for mark in item.iter_markers()}}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk torch and all the tests
 
 
 @pytest.hookimpl(trylast=True)

@@ -10,7 +10,7 @@ INT32_MAX = 2**31 - 1
 
 def pieces(x, cost_per_row):
     """Splits x so that a temporary of `cost_per_row` elements for each row stays small."""
-    budget = 2**26 if x.is_cuda else 2**20
+    budget = 2**26 if x.is_cuda else 2**18
     return x.split(max(1, budget // max(1, cost_per_row)))
 
 

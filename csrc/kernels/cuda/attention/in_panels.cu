@@ -135,7 +135,7 @@ void attend_at_width(CudaContext& context, const PqAttention& args) {
 }
 
 // Without wgmma the kernel is empty, and has no signals in shared memory.
-bool has_kernel() {
+bool has_wgmma() {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, attend_in_panels_kernel<Shape<__half, 128>>));
   return attributes.sharedSizeBytes > 0;
@@ -148,7 +148,7 @@ bool fits_panels(const PqAttention& args) {
   const bool is_float = args.queries.dtype == Dtype::kFloat32;
   return args.rows > (is_float ? 8 : kGroupRows) &&
          args.rows * args.tokens >= (is_float ? 1 << 8 : 1 << 15) &&
-         std::max(args.keys.dim(), args.values.dim()) <= 256 && fits_sides(args) && has_kernel();
+         std::max(args.keys.dim(), args.values.dim()) <= 256 && fits_sides(args) && has_wgmma();
 }
 
 void attend_in_panels(CudaContext& context, const PqAttention& args) {
