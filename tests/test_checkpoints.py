@@ -264,6 +264,7 @@ def every_scenario(device, folder):
     an_index_that_differs_between_ranks_is_refused(device, folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend_name", "ranks"), BACKENDS)
 def test_wrapped_models(backend_name, ranks, tmp_path):
     run_ranks(every_scenario, ranks, backend_name, tmp_path)
@@ -323,6 +324,7 @@ def load_shards(device, folder):
     assert wrong["lists"].ntotal == 0
 
 
+@pytest.mark.slow
 def test_shards_saved_by_two_ranks_load_under_three_and_one(device, tmp_path):
     run_ranks(save_shards, 2, "gloo", tmp_path)
     if device == "cpu":
@@ -334,6 +336,7 @@ def test_shards_saved_by_two_ranks_load_under_three_and_one(device, tmp_path):
         run_ranks(load_shards, 1, "nccl", tmp_path)
 
 
+@pytest.mark.slow
 def test_an_unsharded_index_loads_into_shards(tmp_path):
     save(fill(indexes("cpu"), torch.arange(300), 300), tmp_path)
     run_ranks(load_shards, 2, "gloo", tmp_path)

@@ -272,6 +272,7 @@ def other_arrangements(device):
     assert_ranks_agree(model.quantizer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [uneven_batches, other_arrangements])
 def test_two_ranks_keep_one_codebook(function):
     run_ranks(function, 2, "gloo")
