@@ -134,6 +134,12 @@ inline double cost_of_bar(const Leaders& leaders, int64_t query) {
   return from_ordered_bits(key_cost(leaders.bar(query)));
 }
 
+// Infinite for NaN.
+inline float rounded_up(double limit) {
+  const double above = limit + std::abs(limit) * 0x1p-22 + 0x1p-126;
+  return above < 0x1p127 ? static_cast<float>(std::max(above, -0x1p127)) : kInfinity;
+}
+
 // One query as the rows of one list see it.
 class ListQuery {
  public:
@@ -167,12 +173,8 @@ class ListQuery {
   int64_t settle(Rows tile, const Estimates& estimates, Leaders& leaders,
                  const Limit& limit) const {
     int64_t wasted = 0;
-    const auto rounded_up = [&] {
-      const double exact = limit();
-      const double above = exact + std::abs(exact) * 0x1p-22 + 0x1p-126;
-      return above < 0x1p127 ? static_cast<float>(std::max(above, -0x1p127)) : kInfinity;
-    };
-    sieve(estimates, std::ssize(tile), leaders, rounded_up, [&](std::span<uint32_t> places) {
+    const auto as_float = [&] { return rounded_up(limit()); };
+    sieve(estimates, std::ssize(tile), leaders, as_float, [&](std::span<uint32_t> places) {
       for (uint32_t& place : places) place = tile[place];
       if (leaders.is_picky()) places = leaders.tests()->passing(query_, places);
       wasted += settle(places, leaders);

@@ -111,10 +111,9 @@ class RoundedQuery {
     return std::min(near, far) + (longest + 2 * length) * longest * 0x1p-21;
   }
 
-  // Whether no row of the tile can be within the limit, by r'.y' <= |r'| Y. Not for the cosine.
-  bool is_out_of_reach(const Leaders& leaders, const TileFacts& tile) const {
-    const double weight = search_.metric == Metric::kL2 ? 2 : 1;
-    return limit(leaders, tile) < -weight * sizes(tile).length * tile.length;
+  // No row of the tile has a lower estimate, by r'.y' <= |r'| Y.
+  double least_estimate(const TileFacts& tile) const {
+    return (search_.metric == Metric::kL2 ? -2 : -1) * sizes(tile).length * tile.length;
   }
 
   // The limit for ip, solved for the row's cost.
@@ -175,10 +174,13 @@ class Multiplier {
   // Of the last tile's grid.
   float extent() const { return facts_.grid.box->extent; }
 
-  // Returns how many rows were scored in vain.
+  void set_tile(Rows rows) {
+    if (!std::ranges::equal(rows, filled_)) fill(rows);
+  }
+
+  // `rows` are the tile's. Returns how many were scored in vain.
   int64_t run(const Scan& scan, Rows rows, std::span<const uint32_t> queries,
               const TileLengths& lengths, ChosenRows& chosen, Leaders& leaders) {
-    if (!std::ranges::equal(rows, filled_)) fill(rows);
     std::array<QueryWords, kGroupQueries> words;
     size_t count = 0;  // of the queries that take all rows
     int64_t wasted = 0;
@@ -186,9 +188,12 @@ class Multiplier {
       const bool chooses = chosen.choose(query, std::ssize(rows) / kChosenPrice);
       if (chooses && chosen.rows().empty()) continue;
       words[count] = group_[count].template set<width>(scan, query, facts_);
-      if (search_.metric != Metric::kCosine && group_[count].is_out_of_reach(leaders, facts_)) {
-        tally("out_of_reach");
-        continue;
+      if (search_.metric != Metric::kCosine) {
+        limits_[count] = group_[count].limit(leaders, facts_);
+        if (limits_[count] < group_[count].least_estimate(facts_)) {
+          tally("out_of_reach");
+          continue;
+        }
       }
       if (!chooses) {
         ++count;
@@ -208,6 +213,7 @@ class Multiplier {
     const RoundedQuery& query = group_[place];
     Estimates& estimates = estimates_[place];
     if (search_.metric != Metric::kCosine) {
+      if (at_most(estimates.least, splat(rounded_up(limits_[place]))) == 0) return 0;
       return query.exact().settle(rows, estimates, leaders,
                                   [&] { return query.limit(leaders, facts_); });
     }
@@ -256,6 +262,7 @@ class Multiplier {
   std::vector<uint32_t> filled_;  // the rows in `tile_`
   TileLengths chosen_lengths_;
   std::array<Estimates, kGroupQueries> estimates_;
+  std::array<double, kGroupQueries> limits_;  // as of before the product; they only fall
 };
 
 // Scores the rows of a tile that lie off the grid.
@@ -328,6 +335,7 @@ class ProductScanner final : public Scanner {
     if (search_.metric == Metric::kCosine) measure(scan.list, rows);
     scorer_->start_tile(std::ssize(scan.queries));
     chosen_.set_tile(scan, rows, leaders, kQueriesToChoose);
+    by.wide ? by.wide->set_tile(rows) : by.narrow.set_tile(rows);
     const bool is_whole = &by == &whole_;
     for_each_group(scan, [&](auto group, auto next_group) {
       for (const uint32_t next : next_group) {
@@ -346,6 +354,7 @@ class ProductScanner final : public Scanner {
         constexpr Width kWide = Width::kInt16;
         by.wide.emplace(search_, is_whole ? vectors_.rounder(kWide) : groups_.rounder(kWide),
                         *scorer_);
+        by.wide->set_tile(rows);
       }
     });
   }
