@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -74,15 +75,24 @@ inline Grid thread_each(int64_t count) {
   return {ceil_div<int64_t>(count, kThreads), kThreads};
 }
 
+// Once for each device, as it would delay every short search. Always the same value, or threads
+// that launch one kernel would undo each other's setting.
+inline void allow_all_shared_memory(const void* kernel) {
+  thread_local std::set<std::pair<const void*, int>> allowed;
+  int index = 0;
+  check(cudaGetDevice(&index));
+  if (allowed.contains({kernel, index})) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             Device::current().block_shared_bytes));
+  allowed.emplace(kernel, index);
+}
+
 template <class... Params>
 void launch(CudaContext& context, void (*kernel)(Params...), Grid grid,
             std::type_identity_t<Params>... args) {
   constexpr int kSharedWithoutOptIn = (48 << 10) - kStaticSharedBytes;
-  if (grid.shared_bytes > kSharedWithoutOptIn) {
-    // Always the same value, or threads that launch one kernel would undo each other's setting.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               Device::current().block_shared_bytes));
-  }
+  if (grid.shared_bytes > kSharedWithoutOptIn)
+    allow_all_shared_memory(reinterpret_cast<const void*>(kernel));
   const auto blocks = static_cast<unsigned>(std::min<int64_t>(grid.blocks, INT32_MAX));
   kernel<<<blocks, grid.threads, grid.shared_bytes, context.stream()>>>(args...);
   check(cudaGetLastError());
