@@ -74,8 +74,9 @@ def test_a_batch_of_upstream_gradients(kind, device):
 def test_a_step_between_a_search_and_its_backward_changes_nothing(device):
     index, queries = filled("ivf", device).requires_grad_(True), vectors(3, 2, device)
     (expected,) = torch.autograd.grad(index(queries)[0].sum(), index.codebook)
-    scores = index(queries)[0]
-    index.codebook.detach().mul_(2)
+    scores = index(queries)[0].mul_(1)
+    for written in (index.codebook.detach(), index.centroids, queries):
+        written.mul_(2)
     assert_same(torch.autograd.grad(scores.sum(), index.codebook)[0], expected)
 
 

@@ -309,6 +309,7 @@ for dtype, dim in product(FLOATS, (5, 64)):
     path("fastest", training.test_row_products, dim, 6, dtype)
 for metric in METRICS:
     path("fastest", training.test_gradients_of_product_codes, 4, 150, 13, 3, 9, 3, metric)
+    path("fastest", training.test_gradients_of_product_codes, 3, 70, 17, 8, 8, 3, metric)
     path("fastest", training.test_query_gradients_of_other_rows, 4, metric)
 path("fastest", training.test_quantize_stages, 37, 3, 5, 3, True)
 path("fastest", training.test_summarize_stages, 1001, 2, 0.7)

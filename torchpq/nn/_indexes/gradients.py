@@ -5,6 +5,7 @@ gathered copies, so a later ``add`` or ``remove`` cannot reach them. The entry p
 inside a trace, which would otherwise freeze their choice to do nothing.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -51,27 +52,44 @@ def _scored_plainly(placed: Tensor, winners: Winners, metric: str) -> Tensor:
     return (placed * (unit(vectors) if metric == "cosine" else vectors)).sum(-1)
 
 
+def _is_live(scores: Tensor) -> Tensor:
+    """An empty slot has an infinite score."""
+    return scores.abs() < math.inf
+
+
+def _answered(queries: Tensor, is_live: Tensor) -> Tensor:
+    """A NaN query has only empty slots, but zero times NaN would still reach the codebook."""
+    return torch.where(is_live.any(-1, keepdim=True), queries, 0.0)
+
+
 class _Scoring(torch.autograd.Function):
-    """Zeros, with the gradient of ``_scored_plainly``."""
+    """Gives scores the gradient of ``_scored_plainly``. A bare tensor would come back as a view."""
 
     @staticmethod
     def forward(
-        ctx: Any, placed: Tensor, codebook: Tensor | None, winners: Winners, metric: str
+        ctx: Any,
+        placed: Tensor,
+        codebook: Tensor | None,
+        winners: Winners,
+        metric: str,
+        scores: list[Tensor],
+        is_live: Tensor,
     ) -> Tensor:
-        ctx.save_for_backward(placed, winners.rows, codebook, *winners[3:])
+        ctx.save_for_backward(placed, is_live, winners.rows, codebook, *winners[3:])
         ctx.bits, ctx.metric = winners.bits, metric
-        return placed.new_zeros(winners.rows.shape[:-1])
+        return scores[0]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        placed, rows, codebook, scales, centroids, lists = ctx.saved_tensors
+        placed, is_live, rows, codebook, scales, centroids, lists = ctx.saved_tensors
+        upstream, unused = upstream.where(is_live, 0.0), [None] * 4
         if not is_first_order(upstream):
 
             def plain(placed: Tensor, codebook: Tensor | None) -> Tensor:
                 winners = Winners(rows, ctx.bits, codebook, scales, centroids, lists)
-                return _scored_plainly(placed, winners, ctx.metric)
+                return _scored_plainly(_answered(placed, is_live), winners, ctx.metric)
 
-            return *gradients_of(plain, [placed, codebook], upstream), None, None
+            return *gradients_of(plain, [placed, codebook], upstream), *unused
         for_queries = for_codebook = None
         if ctx.needs_input_grad[0]:
             for_queries = torch.ops.torchpq._query_gradients(
@@ -80,48 +98,52 @@ class _Scoring(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             count, leading = placed.shape[:-1].numel(), placed.dim() - 1
             flat = [
-                x if x is None else x.reshape(count, *x.shape[leading:])
+                x if x is None or leading == 1 else x.reshape(count, *x.shape[leading:])
                 for x in (placed, upstream, rows, lists)
             ]
             for_codebook = torch.ops.torchpq._codebook_gradients(
                 *flat[:3], codebook, centroids, flat[3], ctx.metric
             )
-        return for_queries, for_codebook, None, None
+        return for_queries, for_codebook, *unused
 
 
-def _zeros_with_gradient(placed: Tensor, winners: Winners, metric: str) -> Tensor:
+def _with_gradient(
+    scores: Tensor, is_live: Tensor, placed: Tensor, winners: Winners, metric: str
+) -> Tensor:
     if not torch.jit.is_scripting():
         codebook = winners.codebook
         if codebook is None and is_ordinary() and not winners.rows.requires_grad:
-            return _Scoring.apply(placed, None, winners, metric)
+            return _Scoring.apply(placed, None, winners, metric, [scores], is_live)
         if codebook is not None and is_fused(codebook):
             # A step, or a fit, may change these before backward.
-            centroids = None if winners.centroids is None else winners.centroids.clone()
-            return _Scoring.apply(
-                placed, codebook.clone(), winners._replace(centroids=centroids), metric
-            )
-    again = _scored_plainly(placed, winners, metric)
-    return again - again.detach()
+            if winners.centroids is not None:
+                winners = winners._replace(centroids=winners.centroids.clone())
+            return _Scoring.apply(placed, codebook.clone(), winners, metric, [scores], is_live)
+    return _lent(scores, is_live, _scored_plainly(_answered(placed, is_live), winners, metric))
+
+
+def _lent(scores: Tensor, is_live: Tensor, lender: Tensor) -> Tensor:
+    """``scores``, whose live slots also get the gradient of ``lender``."""
+    return scores + torch.where(is_live, lender - lender.detach(), 0.0)
 
 
 def attached(
-    scores: Tensor,
-    rows: Tensor,
-    queries: Tensor,
-    winners: Winners,
-    metric: str,
-    rotation: Tensor | None,
+    scores: Tensor, queries: Tensor, winners: Winners, metric: str, rotation: Tensor | None
 ) -> Tensor:
     """``scores`` with the gradient of ``queries`` against ``winners``."""
-    is_live = (rows >= 0) & scores.isfinite()
-    # A NaN query has only empty slots, but zero times NaN would still reach the codebook.
-    queries = torch.where(is_live.any(-1, keepdim=True), queries.float(), 0.0)
+    scores = scores.detach()
+    is_live = _is_live(scores)
+    if metric != "cosine" and rotation is None:
+        # The caller may write to its queries before backward.
+        return _with_gradient(
+            scores, is_live, queries.to(torch.float32, copy=True), winners, metric
+        )
+    queries = _answered(queries.float(), is_live)
     placed = rotated(unit(queries) if metric == "cosine" else queries, rotation)
-    zeros = _zeros_with_gradient(placed, winners, metric)
+    scores = _with_gradient(scores, is_live, placed, winners, metric)
     if metric == "l2" and placed.size(-1) < queries.size(-1):
-        shortfall = left_out(queries, rotation).square().sum(-1, keepdim=True)
-        zeros = zeros + (shortfall - shortfall.detach())
-    return scores.detach() + torch.where(is_live, zeros, 0.0)
+        return _lent(scores, is_live, left_out(queries, rotation).square().sum(-1, keepdim=True))
+    return scores
 
 
 def _copies(column: Tensor, rows: Tensor) -> Tensor:
@@ -142,7 +164,7 @@ def through_points(
     """The scores of whole vectors, differentiable in the queries."""
     if not is_tracked([queries]):
         return scores.detach()
-    return attached(scores, rows, queries, whole(_copies(points, rows)), metric, None)
+    return attached(scores, queries, whole(_copies(points, rows)), metric, None)
 
 
 @torch.jit.script_if_tracing
@@ -159,7 +181,7 @@ def through_refinement(
     if not is_tracked([queries]):
         return scores.detach()
     winners = Winners(_copies(values, rows), 8, None, _scales(scales, rows), center[None], None)
-    return attached(scores, rows, queries, winners, metric, None)
+    return attached(scores, queries, winners, metric, None)
 
 
 @torch.jit.script_if_tracing
@@ -181,7 +203,7 @@ def through_codes(
         return scores.detach()
     lists = None if centroids is None else lists_of(rows, list_starts, list_ends)
     winners = Winners(_copies(codes, rows), bits, codebook, None, centroids, lists)
-    return attached(scores, rows, queries, winners, metric, rotation)
+    return attached(scores, queries, winners, metric, rotation)
 
 
 @torch.jit.script_if_tracing
@@ -202,4 +224,4 @@ def through_scalar_codes(
         return scores.detach()
     lists = lists_of(rows, list_starts, list_ends)
     winners = Winners(_copies(codes, rows), bits, None, _scales(scales, rows), centroids, lists)
-    return attached(scores, rows, queries, winners, metric, None)
+    return attached(scores, queries, winners, metric, None)

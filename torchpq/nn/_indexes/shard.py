@@ -98,14 +98,14 @@ class Shard:
         return found
 
     def _with_gradient(self, best: Found, queries: Tensor) -> Tensor:
-        index, scores, ids = self._index, best["scores"], best["ids"]
+        index, scores = self._index, best["scores"]
         if "lists" not in best or not scores.is_floating_point():
             return scores
         if index._refines:
             vectors = decoded_vectors(best["vectors"], best["vector_scales"], index.vector_center)
-            return attached(scores, ids, queries, whole(vectors), index._metric, None)
+            return attached(scores, queries, whole(vectors), index._metric, None)
         vectors = index._coded(best, best["lists"])
-        return attached(scores, ids, queries, whole(vectors), index._metric, index.rotation)
+        return attached(scores, queries, whole(vectors), index._metric, index.rotation)
 
     @torch.no_grad()
     def answer(self, question: dict[str, Tensor]) -> Found:

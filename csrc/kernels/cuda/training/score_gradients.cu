@@ -1,5 +1,5 @@
-// A warp owns a slab of 32 channels, one to a lane, and takes its winners in order. So no two lanes
-// ever add to one sum, and there are no atomics.
+// A warp owns a slab of channels, each in one lane, and takes its winners in order. So no two lanes
+// add to one sum at a time, and there are no atomics.
 #include "kernels/cuda/codes.cuh"
 #include "kernels/gradients.h"
 
@@ -10,6 +10,7 @@ namespace {
 using Kind = Winners::Kind;
 
 constexpr int kCodesInTable = 256;  // larger codebooks take a pass for each so many
+constexpr int kTableWarps = 3;      // that share a table; more would leave each too few registers
 
 // What a lane reads of each winner.
 struct Channel {
@@ -35,25 +36,35 @@ struct Reader {
     return Slope::of_plain(winners.metric, winners.worth(winner));
   }
 
-  __device__ float centroid(int64_t list, Channel channel) const {
-    return winners.centroids == nullptr ? 0 : winners.centroids[list * winners.dim + channel.index];
+  template <int kWidth = 1>
+  __device__ Piece<float, kWidth> centroid(int64_t list, Channel channel) const {
+    if (winners.centroids == nullptr) return {};
+    return load_piece<kWidth>(winners.centroids + list * winners.dim + channel.index);
   }
 
-  __device__ float codeword(uint32_t code, Channel channel) const {
+  template <int kWidth = 1>
+  __device__ Piece<float, kWidth> codeword(uint32_t code, Channel channel) const {
     const Codebook& book = winners.codebook;
-    return book.data[(channel.sub * book.ksub + code) * book.dsub + channel.offset];
+    return load_piece<kWidth>(book.data + (channel.sub * book.ksub + code) * book.dsub +
+                              channel.offset);
   }
 
-  // Calls body(value), where value(winner, channel) is that of a whole winner.
-  template <class Body>
+  // Calls body(values), where values(winner, channel) are kWidth channels of a whole winner. Only
+  // product codes have a width above 1.
+  template <int kWidth, class Body>
   __device__ void with_values(const Body& body) const {
-    const auto placed = [&](const auto& row_value) {
+    const auto placed = [&](const auto& row_values) {
       body([&](int64_t winner, Channel channel) {
-        return centroid(winners.list(winner), channel) + row_value(winner, channel);
+        auto values = centroid<kWidth>(winners.list(winner), channel);
+        const Piece<float, kWidth> row{row_values(winner, channel)};
+        for (int i = 0; i < kWidth; ++i) values.values[i] += row[i];
+        return values;
       });
     };
-    if (winners.kind == Kind::kProductCodes) {
-      placed([&](int64_t winner, Channel it) { return codeword(codes.at(winner, it.sub), it); });
+    if (kWidth > 1 || winners.kind == Kind::kProductCodes) {
+      placed([&](int64_t winner, Channel it) {
+        return codeword<kWidth>(codes.at(winner, it.sub), it);
+      });
     } else if (winners.kind == Kind::kScalarCodes) {
       placed([&](int64_t winner, Channel it) {
         const int sign = 1 << (codes.bits - 1), code = codes.at(winner, it.index);
@@ -76,10 +87,10 @@ __global__ void cosine_slopes_kernel(Reader reader, Slope* slopes) {
        winner += grid_threads() / kWarp) {
     const int64_t query = winner / winners.k * winners.dim;
     float product = 0, square = 0;
-    reader.with_values([&](const auto& value) {
+    reader.with_values<1>([&](const auto& values_of) {
 #pragma unroll 4
       for (int index = lane_id(); index < winners.dim; index += kWarp) {
-        const float own = value(winner, reader.channel(index));
+        const float own = values_of(winner, reader.channel(index))[0];
         product = fmaf(own, load_float(winners.queries, query + index), product);
         square = fmaf(own, own, square);
       }
@@ -91,32 +102,41 @@ __global__ void cosine_slopes_kernel(Reader reader, Slope* slopes) {
 }
 
 // A block for each slab of each query. Its warps take the winners in turn.
+template <int kWidth>
 __global__ void query_gradients_kernel(Reader reader, float* gradients, int slabs) {
+  using Values = Piece<float, kWidth>;
   const Winners& winners = reader.winners;
   const int warps = blockDim.x / kWarp;
-  float* of_thread = dynamic_shared<float>();
+  Values* of_thread = dynamic_shared<Values>();
   reader.codes.open();
   for (int64_t task = blockIdx.x; task < slabs * winners.count; task += gridDim.x) {
     const int64_t query = task % winners.count;  // so that neighbours share a slab of the codebook
-    const int wanted = task / winners.count * kWarp + lane_id();
-    const Channel channel = reader.channel(wanted);
-    const float own = load_float(winners.queries, query * winners.dim + channel.index);
-    float sum = 0;
-    reader.with_values([&](const auto& value) {
+    const int64_t wanted = (task / winners.count * kWarp + lane_id()) * kWidth;
+    const Channel channel = reader.channel(min(wanted, winners.dim - kWidth));
+    const int64_t first = query * winners.dim + channel.index;
+    Values own, sums{};
+    for (int i = 0; i < kWidth; ++i) own.values[i] = load_float(winners.queries, first + i);
+    reader.with_values<kWidth>([&](const auto& values_of) {
 #pragma unroll 4
       for (int64_t winner = query * winners.k + warp_id(); winner < (query + 1) * winners.k;
            winner += warps) {
         const Slope slope = reader.slope(winner);
-        const float term = slope.by_query(winners.metric, own, value(winner, channel));
-        sum += slope.first == 0 ? 0 : term;
+        const Values values = values_of(winner, channel);
+        for (int i = 0; i < kWidth; ++i) {
+          const float term = slope.by_query(winners.metric, own[i], values[i]);
+          sums.values[i] += slope.first == 0 ? 0 : term;
+        }
       }
     });
     __syncthreads();
-    of_thread[threadIdx.x] = sum;
+    of_thread[threadIdx.x] = sums;
     __syncthreads();
     if (warp_id() > 0 || wanted >= winners.dim) continue;
-    for (int warp = 1; warp < warps; ++warp) sum += of_thread[warp * kWarp + lane_id()];
-    gradients[query * winners.dim + wanted] = sum;
+    for (int i = 0; i < kWidth; ++i) {
+      float sum = sums[i];
+      for (int warp = 1; warp < warps; ++warp) sum += of_thread[warp * kWarp + lane_id()][i];
+      gradients[first + i] = sum;
+    }
   }
 }
 
@@ -129,12 +149,15 @@ struct Shares {
   int codes;  // in a pass
 };
 
-// Adds up to 32 winners to `table` (codes, 32), with all their loads in flight at once.
+// Each warp reads up to 32 winners before `end`, with all their loads in flight at once. The warps
+// then add them to `table` (codes, 32) in turn.
 template <bool kReadsWinners, class T>
-__device__ void add_winners(const Reader& reader, const T* queries, int64_t first, int count,
+__device__ void add_winners(const Reader& reader, const T* queries, int64_t first, int64_t end,
                             Channel channel, uint32_t first_code, int codes, float* table) {
   const Winners& winners = reader.winners;
-  const auto winner_at = [&](int i) { return first + min(i, count - 1); };
+  const int count = min(end - first, int64_t{kWarp});
+  first = min(first, end - 1);
+  const auto winner_at = [&](int i) { return first + min(i, max(count - 1, 0)); };
   // Lane i learns of winner i what all lanes need.
   const Slope own_slope = lane_id() < count ? reader.slope(first + lane_id()) : Slope{};
   const int own_query = static_cast<int>(winner_at(lane_id()) / winners.k - first / winners.k);
@@ -151,41 +174,49 @@ __device__ void add_winners(const Reader& reader, const T* queries, int64_t firs
     float value = 0;
     if constexpr (kReadsWinners) {
       slope.second = __shfl_sync(kAllLanes, own_slope.second, i);
-      value = reader.centroid(__shfl_sync(kAllLanes, own_list, i), channel) +
-              reader.codeword(found[i], channel);
+      value = reader.centroid(__shfl_sync(kAllLanes, own_list, i), channel)[0] +
+              reader.codeword(found[i], channel)[0];
     }
     const float term = slope.by_winner(kReadsWinners ? winners.metric : Metric::kIp, query, value);
     terms[i] = slope.first == 0 ? 0 : term;
   }
+#pragma unroll 1
+  for (int turn = 0; turn < kTableWarps; ++turn) {
+    __syncthreads();
+    if (turn != warp_id()) continue;
 #pragma unroll
-  for (int i = 0; i < kWarp; ++i) {
-    const uint32_t row = found[i] - first_code;
-    if (row < codes) table[row * kWarp] += terms[i];
+    for (int i = 0; i < kWarp; ++i) {
+      const uint32_t row = found[i] - first_code;
+      if (row < codes) table[row * kWarp] += terms[i];
+    }
   }
 }
 
-// A block is one warp, for a slab, a share and a pass. Under kIp the winners' values play no part.
+// A block for a slab, a share and a pass. Under kIp the winners' values play no part.
 template <bool kReadsWinners>
-__global__ void __launch_bounds__(kWarp) codeword_sums_kernel(Reader reader, Shares shares) {
+__global__ void __launch_bounds__(kTableWarps* kWarp, 6)
+    codeword_sums_kernel(Reader reader, Shares shares) {
   const Winners& winners = reader.winners;
   const int wanted = blockIdx.x % shares.slabs * kWarp + lane_id();
   const int share = blockIdx.x / shares.slabs % shares.count;
   const uint32_t first_code = blockIdx.x / shares.slabs / shares.count * shares.codes;
   const Channel channel = reader.channel(wanted);
   float* table = dynamic_shared<float>() + lane_id();
-  for (int code = 0; code < shares.codes; ++code) table[code * kWarp] = 0;
+  for (int code = warp_id(); code < shares.codes; code += kTableWarps) table[code * kWarp] = 0;
   reader.codes.open();
   const int64_t end = min((share + 1) * shares.winners, winners.size());
   with_elements(winners.queries, [&](const auto* queries) {
-    for (int64_t first = share * shares.winners; first < end; first += kWarp) {
-      add_winners<kReadsWinners>(reader, queries, first, min(end - first, int64_t{kWarp}), channel,
+    for (int64_t first = share * shares.winners; first < end; first += blockDim.x) {
+      add_winners<kReadsWinners>(reader, queries, first + warp_id() * kWarp, end, channel,
                                  first_code, shares.codes, table);
     }
   });
+  __syncthreads();
   if (wanted >= winners.dim) return;
   float* sums = shares.sums + (share * winners.codebook.ksub + first_code) * winners.dim + wanted;
 #pragma unroll 8
-  for (int code = 0; code < shares.codes; ++code) sums[code * winners.dim] = table[code * kWarp];
+  for (int code = warp_id(); code < shares.codes; code += kTableWarps)
+    sums[code * winners.dim] = table[code * kWarp];
 }
 
 __global__ void add_shares_kernel(Shares shares, Codebook book, float* gradients) {
@@ -216,11 +247,15 @@ Reader reader_of(CudaContext& context, const Winners& winners) {
 
 void query_gradients(CudaContext& context, const QueryGradients& args) {
   using namespace cuda;
-  const Reader reader = reader_of(context, args.winners);
-  const int slabs = ceil_div<int>(args.winners.dim, kWarp);
-  const int threads = kWarp * power_of_two(args.winners.k / 64, 1, 16);
-  launch(context, query_gradients_kernel,
-         {slabs * args.winners.count, threads, threads * int64_t{sizeof(float)}}, reader,
+  const Winners& winners = args.winners;
+  const Reader reader = reader_of(context, winners);
+  const bool fours = winners.kind == Kind::kProductCodes &&
+                     in_fours(winners.codebook.data, winners.codebook.dsub) &&
+                     in_fours(winners.centroids, winners.dim);
+  const int width = fours ? 4 : 1, slabs = ceil_div<int64_t>(winners.dim, kWarp * width);
+  const int threads = kWarp * power_of_two(winners.k / 64, 1, 16);
+  launch(context, fours ? query_gradients_kernel<4> : query_gradients_kernel<1>,
+         {slabs * winners.count, threads, threads * width * int64_t{sizeof(float)}}, reader,
          args.gradients, slabs);
 }
 
@@ -245,7 +280,7 @@ void codebook_gradients(CudaContext& context, const CodebookGradients& args) {
   tally("shares", shares.count);
   launch(context,
          winners.metric == Metric::kIp ? codeword_sums_kernel<false> : codeword_sums_kernel<true>,
-         {shares.count * blocks_of_share, kWarp, table_bytes}, reader, shares);
+         {shares.count * blocks_of_share, kTableWarps * kWarp, table_bytes}, reader, shares);
   launch(context, add_shares_kernel, thread_each(book.ksub * book.dim()), shares, book,
          args.gradients);
 }
