@@ -152,6 +152,15 @@ def test_product_widens_in_mid_search(metric, one_thread):
     assert counts["widened"] == (torchpq.build_info()["instruction_set"] == "avx512")
 
 
+def test_rows_in_a_corner_of_the_codebook_are_widened_and_not_parted(one_thread):
+    codebook, codes = torch.randn(8, 256, 4), random_bytes(20_000, 8) | 128
+    codebook[:, :64] *= 30  # too many to be strays
+    search = partial(torchpq.pq_search, torch.randn(100, 32), codebook, codes)
+    counts = assert_nothing_missed("product", search, 10, 2000)
+    assert counts["parts"] == 0
+    assert counts["widened"] == (torchpq.build_info()["instruction_set"] == "avx512")
+
+
 @both_metrics
 @pytest.mark.parametrize("mask", [None, "half"])
 @pytest.mark.parametrize("groups", [2, 3])

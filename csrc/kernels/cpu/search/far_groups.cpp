@@ -3,26 +3,32 @@
 #include "kernels/cpu/search/plain_rounder.h"
 
 namespace torchpq::TORCHPQ_SET {
+namespace {
 
-bool FarGroups::are_in(Rows rows, float extent) {
+constexpr float kLeastGain = 4;  // how many times finer the grids of the parts must be
+
+}  // namespace
+
+bool FarGroups::are_in(Rows rows, float extent, float gain_by_widening) {
   // A few outlying rows are no group.
   constexpr size_t kLeastShare = 16;
   whole_extent_ = extent;
-  return cut_finely(rows, 1 + rows.size() / kLeastShare);
+  const float gain = gain_by_cutting(rows, 1 + rows.size() / kLeastShare);
+  // Rows without a gap, as of heavy-tailed data, spare no query a part, so widening is cheaper.
+  return gain > kLeastGain * (parts_.size() > 1 ? 1 : gain_by_widening);
 }
 
 // Where the rows are sorted by group, a tile may hold a single row of the next.
 std::span<const Rows> FarGroups::part(Rows rows) {
-  if (!cut_finely(rows, 1)) return {};
-  return parts_;
+  if (gain_by_cutting(rows, 1) > kLeastGain) return parts_;
+  return {};
 }
 
-bool FarGroups::cut_finely(Rows rows, size_t fewest) {
+float FarGroups::gain_by_cutting(Rows rows, size_t fewest) {
   constexpr int kDepth = 2;  // Each part costs every query a fixed amount, so they are few.
-  constexpr float kLeastGain = 4;
   rows_.assign(rows.begin(), rows.end());
   parts_.clear();
-  return kLeastGain * cut(rows_, fewest, kDepth) < whole_extent_;
+  return whole_extent_ / cut(rows_, fewest, kDepth);
 }
 
 // Cuts across the widest channel, where over a quarter of its range is empty. Returns the largest

@@ -33,8 +33,8 @@ class FarGroups {
   static bool repay_parting(const Scan& scan) { return scan.queries.size() >= 32; }
 
   // Whether the rows fall into groups whose grids would be much finer than one around a box of that
-  // `extent`.
-  bool are_in(Rows rows, float extent);
+  // `extent`, which wider integers would make `gain_by_widening` times finer.
+  bool are_in(Rows rows, float extent, float gain_by_widening);
 
   // The rows that can be returned, in one part or a few, each in order. Empty unless their grids
   // are much finer than the one that are_in() was last asked about.
@@ -44,7 +44,7 @@ class FarGroups {
   std::unique_ptr<Rounder> rounder(Width width) const;
 
  private:
-  bool cut_finely(Rows rows, size_t fewest);
+  float gain_by_cutting(Rows rows, size_t fewest);
   float cut(std::span<uint32_t> rows, size_t fewest, int depth);
 
   RowsOfScorer row_at_;

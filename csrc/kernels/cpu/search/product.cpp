@@ -347,7 +347,7 @@ class ProductScanner final : public Scanner {
       const bool may_part = is_whole && FarGroups::repay_parting(scan);
       if (may_part && parted_) return;  // from the next tile on
       if (!has_lost_patience(std::ssize(group) * std::ssize(rows), wasted)) return;
-      if (may_part && groups_.are_in(rows, by.wide ? by.wide->extent() : by.narrow.extent())) {
+      if (may_part && holds_far_groups(rows)) {
         parted_ = std::make_unique<Multipliers>(search_, groups_.rounder(kNarrowest), *scorer_);
       } else if (kHasDotInt8 && !by.wide) {
         tally("widened");
@@ -357,6 +357,12 @@ class ProductScanner final : public Scanner {
         by.wide->set_tile(rows);
       }
     });
+  }
+
+  bool holds_far_groups(Rows rows) {
+    if (whole_.wide) return groups_.are_in(rows, whole_.wide->extent(), 1);
+    const float gain = levels_for(Width::kInt16, search_.dim) / levels_for(kNarrowest, search_.dim);
+    return groups_.are_in(rows, whole_.narrow.extent(), gain);
   }
 
   void measure(int64_t list, Rows rows) {
