@@ -21,6 +21,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in dropped]
 
 
+def pytest_configure():
+    gc.set_threshold(100_000)  # by default, collecting garbage takes a fifteenth of the time
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk torch and all the tests
 

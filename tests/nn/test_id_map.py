@@ -355,6 +355,7 @@ def test_a_repeat_among_very_many_ids_is_named(device):
     assert_same(index.add(torch.zeros(len(ids), 1), ids), ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given_ids", [False, True])
 @pytest.mark.parametrize(
     "make",

@@ -34,6 +34,7 @@ def gains_over_faiss(x, metric, nlist, m, bits, nprobe, device, seeds=6):
     return torch.tensor(gains)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize(
     ("kind", "m"),
@@ -41,7 +42,7 @@ def gains_over_faiss(x, metric, nlist, m, bits, nprobe, device, seeds=6):
         ("gaussian", 8),
         ("unequal_lengths", 8),
         ("sift", 32),
-        pytest.param("text", 96, marks=vectors.SLOW),
+        ("text", 96),
     ],
 )
 def test_kinds_of_data(kind, m, metric, device):
@@ -49,6 +50,7 @@ def test_kinds_of_data(kind, m, metric, device):
     assert gains_over_faiss(x, metric, 16, m, 4, 4, device).mean() > -0.005
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", METRICS)
 def test_bounded_coordinates(metric, device):
     """These are sines, which a product code serves best if centroids take little away."""

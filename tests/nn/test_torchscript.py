@@ -30,6 +30,7 @@ print(len(cases))
 """
 
 
+@pytest.mark.slow
 def test_every_module_scripts_traces_and_loads_in_a_new_process(device, tmp_path):
     cases = []
     for kind in [*MAKERS, *LAYERS]:
