@@ -144,7 +144,7 @@ def test_byte_sums_beyond_16_bits():
 def test_product_widens_in_mid_search(metric, one_thread):
     """Each thread decides for itself. Only AVX-512 has a narrower product to start with."""
     scales = torch.ones(32)
-    scales[3] = 3000
+    scales[3] = 200  # much more, and those rows would be parted from the rest
     points, queries = torch.randn(5000, 32), torch.randn(400, 32)
     points[::200] *= scales
     search = partial(torchpq.knn, queries, points, metric=metric)
@@ -185,6 +185,18 @@ def test_far_groups_get_a_grid_each(kind, groups, mask, metric, one_thread):
     assert counts["parts"] > groups
     own_group = len(queries) * rows / groups / (2 if mask else 1)  # which one grid would all score
     assert counts["rescored"] < 0.6 * own_group
+
+
+@both_metrics
+@pytest.mark.parametrize("dim", [20, 128])
+def test_a_single_tile_is_parted_between_its_queries(dim, metric, one_thread):
+    """As for the centroids of a fit on a missing-value marker."""
+    points, queries = torch.randn(1000, dim), torch.randn(601, dim)
+    points[77, 3] = -1e6
+    search = partial(torchpq.knn, queries, points, metric=metric)
+    counts = assert_nothing_missed("product", search, 8, len(points))
+    assert counts["parts"] == 2
+    assert counts["rescored"] < 0.2 * len(queries) * len(points)
 
 
 def test_odd_rows_do_not_hinder_the_parting(one_thread):

@@ -85,19 +85,6 @@ class PooledScorer final : public Scorer {
   Buffer<float> values_;
 };
 
-// The rows of a tile by their place in it.
-struct ReadRows {
-  int64_t stride;
-  Buffer<float> values;  // (rows, stride)
-};
-
-template <class Body>
-void with_rows(const ReadRows& read, const Body& body) {
-  body([values = read.values.data(), stride = read.stride](int64_t place) -> const float* {
-    return values + place * stride;
-  });
-}
-
 // Reads each row once, where a PlainRounder would read it twice.
 class PooledRounder final : public Rounder {
  public:
@@ -105,15 +92,13 @@ class PooledRounder final : public Rounder {
       : Rounder(0),
         memory_(lists.memory),
         reader_(std::move(reader)),
-        read_{round_up(lists.search.dim, kLanes),
-              Buffer<float>(tile_rows_for(lists.search.dim) * round_up(lists.search.dim, kLanes))},
+        read_(lists.search.dim, tile_rows_for(lists.search.dim)),
         plain_(read_, lists.search.dim, width) {
     std::iota(places_.begin(), places_.end(), 0);
   }
 
   Grid fill(Rows rows, WordTile& tile) override {
-    for_each_fetched(memory_, rows,
-                     [&](int64_t i) { reader_->read(rows[i], &read_.values[i * read_.stride]); });
+    for_each_fetched(memory_, rows, [&](int64_t i) { reader_->read(rows[i], read_.at(i)); });
     return plain_.fill(std::span(places_).first(rows.size()), tile);
   }
 

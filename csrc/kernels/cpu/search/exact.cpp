@@ -62,7 +62,8 @@ int64_t ListQuery::settle(Rows rows, Leaders& leaders) const {
     wasted += key_cost(key) > key_cost(bar);
   }
   leaders.offer(query_, std::span(keys.data(), kept));
-  return wasted;
+  // Before there is a bar all rows are kept, but good estimates admit only a few times k.
+  return wasted + (leaders.only_count() ? 0 : std::max<int64_t>(kept - 3 * leaders.k(), 0));
 }
 
 float weighted_magnitude(const float* a, const float* b, int64_t dim) {

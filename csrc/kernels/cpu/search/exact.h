@@ -165,7 +165,7 @@ class ListQuery {
   // For ip, with the centroid's product.
   void score(Rows rows, float* scores) const;
 
-  // Scores rows and offers them. Returns how many turned out worse than the query's bar.
+  // Scores rows and offers them. Returns how many were scored in vain.
   int64_t settle(Rows rows, Leaders& leaders) const;
 
   // Settles the rows of a tile whose estimates are not above limit(), which may be NaN.

@@ -2,34 +2,19 @@
 // of a group to nearly one point, so each group in a tile gets its own.
 #pragma once
 
+#include <optional>
 #include <vector>
 
-#include "kernels/cpu/search/grid.h"
+#include "kernels/cpu/search/plain_rounder.h"
 
 namespace torchpq::TORCHPQ_SET {
 
-// The rows of any kind as floats. Each is valid until the next is read.
-struct RowsOfScorer {
-  const float* operator()(uint32_t row) const {
-    scorer.read(row, values.data());
-    return values.data();
-  }
-
-  const Scorer& scorer;
-  Buffer<float> values;
-};
-
-template <class Body>
-void with_rows(const RowsOfScorer& row_at, const Body& body) {
-  body(row_at);
-}
-
 class FarGroups {
  public:
-  FarGroups(const Scorer& scorer, int64_t dim)
-      : row_at_{scorer, Buffer<float>(dim)}, dim_(dim), low_(dim), high_(dim) {}
+  FarGroups(const Scorer& scorer, int64_t dim, int64_t tile_rows)
+      : scorer_(scorer), dim_(dim), tile_rows_(tile_rows), low_(dim), high_(dim) {}
 
-  // Parting reads each row several times over.
+  // Parting passes over each row several times.
   static bool repay_parting(const Scan& scan) { return scan.queries.size() >= 32; }
 
   // Whether the rows fall into groups whose grids would be much finer than one around a box of that
@@ -40,20 +25,26 @@ class FarGroups {
   // are much finer than the one that are_in() was last asked about.
   std::span<const Rows> part(Rows rows);
 
-  // It fits a grid to each part, and must not outlive this.
+  // It takes only the latest parts, and fits a grid to each. It must not outlive this.
   std::unique_ptr<Rounder> rounder(Width width) const;
 
  private:
-  float gain_by_cutting(Rows rows, size_t fewest);
-  float cut(std::span<uint32_t> rows, size_t fewest, int depth);
+  class PartRounder;
 
-  RowsOfScorer row_at_;
+  void read(Rows rows);
+  float gain_by_cutting(size_t count, size_t fewest);
+  float cut(std::span<uint32_t> places, size_t fewest, int depth);
+
+  const Scorer& scorer_;
   int64_t dim_;
+  int64_t tile_rows_;
   float whole_extent_ = 0;
+  std::optional<ReadRows> read_;  // most searches never need it
   Buffer<float> low_;
   Buffer<float> high_;
-  std::vector<uint32_t> rows_;
-  std::vector<Rows> parts_;
+  std::vector<uint32_t> places_;  // in read_, part by part
+  std::vector<uint32_t> rows_;    // at those places
+  std::vector<Rows> parts_;       // of rows_
 };
 
 }  // namespace torchpq::TORCHPQ_SET

@@ -5,6 +5,25 @@
 
 namespace torchpq::TORCHPQ_SET {
 
+// The rows of a tile as floats, by their place in it.
+class ReadRows {
+ public:
+  ReadRows(int64_t dim, int64_t rows) : stride_(round_up(dim, kLanes)), values_(rows * stride_) {}
+
+  float* at(int64_t place) const { return &values_[place * stride_]; }
+
+  template <class Body>
+  friend void with_rows(const ReadRows& read, const Body& body) {
+    body([values = read.at(0), stride = read.stride_](int64_t place) -> const float* {
+      return values + place * stride;
+    });
+  }
+
+ private:
+  int64_t stride_;
+  Buffer<float> values_;
+};
+
 // Of each channel, to the end of the last vector. NaN values do not count.
 template <class RowAt>
 void find_extremes(const RowAt& row_at, Rows rows, int64_t dim, float* low, float* high) {

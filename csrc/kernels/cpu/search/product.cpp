@@ -300,7 +300,7 @@ class ProductScanner final : public Scanner {
         vectors_(vectors),
         scorer_(vectors.scorer()),
         opposite_(search.dim),
-        groups_(*scorer_, search.dim),
+        groups_(*scorer_, search.dim, tile_capacity(search.dim)),
         whole_(search, vectors.rounder(kNarrowest), *scorer_) {
     if (vectors.has_strays()) strays_ = std::make_unique<StrayScanner>(search, vectors);
   }
@@ -309,16 +309,11 @@ class ProductScanner final : public Scanner {
     for_each_tile(scan, tile_capacity(search_.dim), [&](Rows rows) {
       if (strays_) rows = strays_->run(scan, rows, leaders);
       if (rows.empty()) return;
-      if (parted_ && FarGroups::repay_parting(scan)) {
-        if (const std::span<const Rows> parts = groups_.part(rows); !parts.empty()) {
-          tally("parts", std::ssize(parts));
-          for (const Rows part : parts) multiply(*parted_, scan, part, leaders);
-          return;
-        }
-        parted_.reset();
-        patience_ = {};  // What the parts saved says nothing of whole tiles.
+      const int64_t groups = ceil_div(std::ssize(scan.queries), kGroupQueries);
+      for (int64_t done = 0; done < groups;) {
+        if (multiply_parts(scan, rows, done, leaders)) return;
+        done = multiply(whole_, scan, rows, done, leaders);
       }
-      multiply(whole_, scan, rows, leaders);
     });
   }
 
@@ -331,21 +326,39 @@ class ProductScanner final : public Scanner {
     std::optional<Multiplier<Width::kInt16>> wide;
   };
 
-  void multiply(Multipliers& by, const Scan& scan, Rows rows, Leaders& leaders) {
+  // False if the tile is to stay whole.
+  bool multiply_parts(const Scan& scan, Rows rows, int64_t done, Leaders& leaders) {
+    if (!parted_ || !FarGroups::repay_parting(scan)) return false;
+    const std::span<const Rows> parts = groups_.part(rows);
+    if (parts.empty()) {
+      parted_.reset();
+      patience_ = {};  // What the parts saved says nothing of whole tiles.
+      return false;
+    }
+    tally("parts", std::ssize(parts));
+    for (const Rows part : parts) multiply(*parted_, scan, part, done, leaders);
+    return true;
+  }
+
+  // Skips the first `done` groups of queries, and stops early if the tile is to be parted. Returns
+  // how many groups are done then.
+  int64_t multiply(Multipliers& by, const Scan& scan, Rows rows, int64_t done, Leaders& leaders) {
     if (search_.metric == Metric::kCosine) measure(scan.list, rows);
     scorer_->start_tile(std::ssize(scan.queries));
     chosen_.set_tile(scan, rows, leaders, kQueriesToChoose);
     by.wide ? by.wide->set_tile(rows) : by.narrow.set_tile(rows);
     const bool is_whole = &by == &whole_;
+    const bool may_part = is_whole && FarGroups::repay_parting(scan);
+    int64_t turn = 0;
     for_each_group(scan, [&](auto group, auto next_group) {
+      if (turn++ < done || (may_part && parted_)) return;
+      ++done;
       for (const uint32_t next : next_group) {
         leaders.prefetch_bar(next);
         prefetch(search_.query(scan.first_query + next), std::min<int64_t>(4 * search_.dim, 512));
       }
       const int64_t wasted = by.wide ? by.wide->run(scan, rows, group, lengths_, chosen_, leaders)
                                      : by.narrow.run(scan, rows, group, lengths_, chosen_, leaders);
-      const bool may_part = is_whole && FarGroups::repay_parting(scan);
-      if (may_part && parted_) return;  // from the next tile on
       if (!has_lost_patience(std::ssize(group) * std::ssize(rows), wasted)) return;
       if (may_part && holds_far_groups(rows)) {
         parted_ = std::make_unique<Multipliers>(search_, groups_.rounder(kNarrowest), *scorer_);
@@ -357,6 +370,7 @@ class ProductScanner final : public Scanner {
         by.wide->set_tile(rows);
       }
     });
+    return done;
   }
 
   bool holds_far_groups(Rows rows) {
