@@ -76,7 +76,8 @@ class SearchCall {
   TopK scratch_top(int64_t k, std::optional<int64_t> count = {}) {
     const int64_t slots = count.value_or(args.count) * k;
     if (!lender_) lender_ = std::make_unique<Backend>(call_);
-    auto* indices = lender_->template scratch<int64_t>(ceil_div<int64_t>(slots * kSlotBytes, sizeof(int64_t)));
+    auto* indices =
+        lender_->template scratch<int64_t>(ceil_div<int64_t>(slots * kSlotBytes, sizeof(int64_t)));
     return {k, indices + slots, indices};
   }
 
