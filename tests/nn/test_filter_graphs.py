@@ -66,6 +66,32 @@ def test_a_graph_takes_new_filter_values(how, kind, allow, device, tmp_path):
     assert counter.frame_count == (how == "compile")
 
 
+class HoldsSeen(Shop):
+    def forward(self, *arguments):
+        return super().forward(*arguments), self.index.contains(arguments[-1])
+
+
+def test_no_slice_is_searched_as_inductor_cannot_do_that_on_a_gpu():
+    model = HoldsSeen(labelled("scalar-ivf-ip", "cpu"))
+    graph = (
+        torch.export.export(model, shop_arguments(6, 1, "ids", "cpu")).run_decompositions().graph
+    )
+    searched = [node.args[0] for node in graph.nodes if "aten.searchsorted" in str(node.target)]
+    assert len(searched) >= 2
+    while searched:
+        node = searched.pop()
+        assert node.target != torch.ops.aten.slice.Tensor
+        searched += node.args[:1] if node.target == torch.ops.aten.clone.default else ()
+
+
+@pytest.mark.slow
+def test_inductor_finds_ids_in_an_exported_program(device):
+    model = HoldsSeen(labelled("scalar-ivf-ip", device))
+    arguments = shop_arguments(6, 1, "each", device)
+    compiled = torch.compile(torch.export.export(model, arguments).module())
+    torch.testing.assert_close(compiled(*arguments), model(*arguments))
+
+
 @pytest.mark.slow
 def test_inductor_takes_new_filter_values(device, tmp_path):
     model, example = Shop(labelled("scalar-ivf-ip", device)), shop_arguments(6, 1, "ids", device)

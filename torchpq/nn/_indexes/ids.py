@@ -7,9 +7,10 @@ from torch import Tensor
 def is_among(values: Tensor, members: Tensor) -> Tensor:
     """Whether each of ``values [..., V]`` is among ``members [..., E]``. Unlike ``isin``, it takes
     leading dimensions and does not wait on a GPU."""
+    members = members.sort().values.contiguous()  # on a GPU, Inductor cannot search a slice
+    places = torch.searchsorted(members, values.contiguous())
     # The padding gives every value a place to land, and is itself no member.
-    members = torch.nn.functional.pad(members.sort().values, (0, 1), value=0.0)
-    places = torch.searchsorted(members[..., :-1].contiguous(), values.contiguous())
+    members = torch.nn.functional.pad(members, (0, 1), value=0.0)
     return (members.gather(-1, places) == values) & (places < members.size(-1) - 1)
 
 
