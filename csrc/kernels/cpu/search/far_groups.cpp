@@ -43,7 +43,7 @@ std::span<const Rows> FarGroups::part(Rows rows) {
 }
 
 void FarGroups::read(Rows rows) {
-  if (!read_) read_.emplace(dim_, tile_rows_);
+  if (!read_) read_ = std::make_unique<ReadRows>(dim_, tile_rows_);
   for (int64_t i = 0; i < std::ssize(rows); ++i) scorer_.read(rows[i], read_->at(i));
 }
 

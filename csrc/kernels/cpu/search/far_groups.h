@@ -2,7 +2,6 @@
 // of a group to nearly one point, so each group in a tile gets its own.
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "kernels/cpu/search/plain_rounder.h"
@@ -39,7 +38,7 @@ class FarGroups {
   int64_t dim_;
   int64_t tile_rows_;
   float whole_extent_ = 0;
-  std::optional<ReadRows> read_;  // most searches never need it
+  std::unique_ptr<ReadRows> read_;  // most searches never need it
   Buffer<float> low_;
   Buffer<float> high_;
   std::vector<uint32_t> places_;  // in read_, part by part
