@@ -101,7 +101,6 @@ struct FindRevivals {
   int64_t* candidates;      // (..., kCandidates): a row, or -1 if it is not this rank's
   float* candidate_errors;  // (..., kCandidates): or else 0
   float* has_rows;          // (stages): 1 if any rank has, or else 0
-  int64_t* next_calls;      // (1), or null: a call without rows does not count
 };
 
 void find_revivals(CpuContext& context, const FindRevivals& args);
@@ -125,7 +124,8 @@ struct AimCodewords {
 void aim_codewords(CpuContext& context, const AimCodewords& args);
 void aim_codewords(CudaContext& context, const AimCodewords& args);
 
-// One step of the moving averages. A dead codeword starts anew at its target, with one row.
+// One step of the moving averages. A dead codeword starts anew at its target, with one row. Each
+// output may be its input.
 struct MoveCodewords {
   Codewords codewords;
   int64_t dsub;
@@ -142,6 +142,8 @@ struct MoveCodewords {
   float* next_values;
   float* next_counts;
   float* next_idle;
+  const int64_t* calls = nullptr;  // (1), or null: a call without rows does not count
+  int64_t* next_calls = nullptr;
 };
 
 void move_codewords(CpuContext& context, const MoveCodewords& args);

@@ -49,7 +49,6 @@ TORCHPQ_STEP bool age(const FindRevivals& args, int64_t codeword) {
   const float idle = args.hits[codeword] > 0 ? 0 : args.idle[codeword] + share;
   args.next_idle[codeword] = idle;
   if (codeword == stage * args.codewords.groups * size) args.has_rows[stage] = total > 0 ? 1 : 0;
-  if (codeword == 0 && args.next_calls != nullptr) *args.next_calls = *args.calls + (total > 0);
   return idle >= args.patience;
 }
 
@@ -116,6 +115,12 @@ TORCHPQ_STEP Move move_of(const MoveCodewords& args, int64_t codeword, bool is_t
   const float fresh = rate * args.hits[codeword];
   const float count = (1 - rate) * args.counts[codeword] + fresh;
   return {args.follows && may_move && fresh > 0 ? fresh / count : 0, count, args.idle[codeword]};
+}
+
+TORCHPQ_STEP void note_move(const MoveCodewords& args, int64_t codeword, Move move) {
+  args.next_counts[codeword] = move.count;
+  args.next_idle[codeword] = move.idle;
+  if (codeword == 0 && args.calls != nullptr) *args.next_calls = *args.calls + (*args.has_rows > 0);
 }
 
 }  // namespace torchpq::steps

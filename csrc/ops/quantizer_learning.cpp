@@ -87,8 +87,7 @@ auto _find_revivals(const Tensor& hits, const Tensor& idle, const Tensor& errors
                             output_data<bool>(is_dead),
                             output_data<int64_t>(candidates),
                             output_data<float>(candidate_errors),
-                            output_data<float>(has_rows),
-                            nullptr});
+                            output_data<float>(has_rows)});
   return results;
 }
 
@@ -151,14 +150,16 @@ TORCHPQ_REGISTER(
     "is_dead, Tensor has_rows, float weight, bool follows, bool is_cosine) -> (Tensor, "
     "Tensor, Tensor)")
 
+// Its values, counts, idle and calls.
+using Learned = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+
 // The whole update of a process that learns alone: the means of each codeword's rows, and then the
-// three ops above. Returns the next values, counts, idle and calls.
+// three ops above. `next` is dense, and may be `learned`.
 template <class Backend>
-auto _follow_rows(const Tensor& values, const Tensor& counts, const Tensor& idle,
-                  const Tensor& calls, const Tensor& inputs, const Tensor& clusters,
-                  const Tensor& errors, const Tensor& ends, double patience, double weight,
-                  bool follows, bool is_cosine) -> std::tuple<Tensor, Tensor, Tensor, Tensor> {
-  Call call("_follow_rows", "values", values);
+void follow_rows(Call& call, const Learned& learned, const Learned& next, const Tensor& inputs,
+                 const Tensor& clusters, const Tensor& errors, const Tensor& ends, double patience,
+                 double weight, bool follows, bool is_cosine) {
+  const auto& [values, counts, idle, calls] = learned;
   const EachCodeword each(call, "values", values, 4);
   const Codewords& codewords = each.codewords();
   const auto& [stages, groups, size] = codewords;
@@ -189,10 +190,8 @@ auto _follow_rows(const Tensor& values, const Tensor& counts, const Tensor& idle
   };
   const float* hits = by_stage(totals);
 
-  const auto results = std::tuple{
-      call.empty(shape_of(values), ScalarType::Float), call.empty(each.shape(), ScalarType::Float),
-      call.empty(each.shape(), ScalarType::Float), call.empty({1}, ScalarType::Long)};
-  const auto& [next_values, next_counts, next_idle, next_calls] = results;
+  const auto& [next_values, next_counts, next_idle, next_calls] = next;
+  Backend lender(call);
   const int64_t count = codewords.count();
   const FindRevivals revivals{
       codewords,
@@ -202,14 +201,13 @@ auto _follow_rows(const Tensor& values, const Tensor& counts, const Tensor& idle
       call.float32("errors", shaped(call, "errors", errors, "[S, N, G]", slices)),
       call.int64("calls", shaped(call, "calls", calls, "[1]", {1})),
       static_cast<float>(patience),
-      call.scratch<float>(count),
-      call.scratch<bool>(count),
-      call.scratch<int64_t>(count * kCandidates),
-      call.scratch<float>(count * kCandidates),
-      call.scratch<float>(stages),
-      output_data<int64_t>(next_calls)};
+      lender.template scratch<float>(count),
+      lender.template scratch<bool>(count),
+      lender.template scratch<int64_t>(count * kCandidates),
+      lender.template scratch<float>(count * kCandidates),
+      lender.template scratch<float>(stages)};
   run<Backend>(call, find_revivals, revivals);
-  auto* targets = call.scratch<float>(count * dsub);
+  auto* targets = lender.template scratch<float>(count * dsub);
   run<Backend>(call, aim_codewords,
                AimCodewords{codewords, dsub, by_stage(means), revivals.is_dead, revivals.candidates,
                             revivals.candidate_errors, seen, stages, rows, targets});
@@ -218,8 +216,22 @@ auto _follow_rows(const Tensor& values, const Tensor& counts, const Tensor& idle
                              each.floats("counts", counts), hits, revivals.next_idle,
                              revivals.is_dead, revivals.has_rows, static_cast<float>(weight),
                              follows, is_cosine, output_data<float>(next_values),
-                             output_data<float>(next_counts), output_data<float>(next_idle)});
-  return results;
+                             output_data<float>(next_counts), output_data<float>(next_idle),
+                             revivals.calls, output_data<int64_t>(next_calls)});
+}
+
+template <class Backend>
+Learned _follow_rows(const Tensor& values, const Tensor& counts, const Tensor& idle,
+                     const Tensor& calls, const Tensor& inputs, const Tensor& clusters,
+                     const Tensor& errors, const Tensor& ends, double patience, double weight,
+                     bool follows, bool is_cosine) {
+  Call call("_follow_rows", "values", values);
+  const Shape each = EachCodeword(call, "values", values, 4).shape();
+  Learned next{call.empty(shape_of(values), ScalarType::Float), call.empty(each, ScalarType::Float),
+               call.empty(each, ScalarType::Float), call.empty({1}, ScalarType::Long)};
+  follow_rows<Backend>(call, {values, counts, idle, calls}, next, inputs, clusters, errors, ends,
+                       patience, weight, follows, is_cosine);
+  return next;
 }
 
 TORCHPQ_REGISTER(
@@ -227,6 +239,32 @@ TORCHPQ_REGISTER(
     "(Tensor values, Tensor counts, Tensor idle, Tensor calls, Tensor inputs, Tensor "
     "clusters, Tensor errors, Tensor ends, float patience, float weight, bool follows, "
     "bool is_cosine) -> (Tensor, Tensor, Tensor, Tensor)")
+
+// A step on a GPU waits for the host, and four copies would be a tenth of it.
+template <class Backend>
+void _follow_rows_in_place(const Tensor& values, const Tensor& counts, const Tensor& idle,
+                           const Tensor& calls, const Tensor& inputs, const Tensor& clusters,
+                           const Tensor& errors, const Tensor& ends, double patience, double weight,
+                           bool follows, bool is_cosine) {
+  Call call("_follow_rows_in_place", "values", values);
+  for (const auto& [name, tensor] :
+       {std::pair{"values", &values}, {"counts", &counts}, {"idle", &idle}}) {
+    call.check(tensor->scalar_type() == ScalarType::Float, name, " must be float32, got ",
+               Described{*tensor});
+    call.in_place(name, *tensor);
+  }
+  call.check(calls.scalar_type() == ScalarType::Long, "calls must be int64, got ",
+             Described{calls});
+  const Learned learned{values, counts, idle, calls};
+  follow_rows<Backend>(call, learned, learned, inputs, clusters, errors, ends, patience, weight,
+                       follows, is_cosine);
+}
+
+TORCHPQ_REGISTER(
+    _follow_rows_in_place,
+    "(Tensor(a!) values, Tensor(b!) counts, Tensor(c!) idle, Tensor(d!) calls, Tensor inputs, "
+    "Tensor clusters, Tensor errors, Tensor ends, float patience, float weight, bool follows, "
+    "bool is_cosine) -> ()")
 
 }  // namespace
 }  // namespace torchpq::ops

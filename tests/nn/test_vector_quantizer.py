@@ -195,13 +195,42 @@ def test_freezing_a_learned_codebook_leaves_the_gradient_of_the_input(device, co
     torch.testing.assert_close(torch.autograd.grad(layer.requires_grad_(False)(x)[2], x), wanted)
 
 
+def test_the_output_and_the_loss_have_gradients_of_their_own(device):
+    layer, x = started(device).eval(), vectors(50, 1, device).requires_grad_()
+    mask, upstream = x[:, 0] > 0, torch.randn_like(x)
+    quantized, _, loss = layer(x, mask)
+    (passed,) = torch.autograd.grad(quantized, x, upstream, retain_graph=True)
+    (pull,) = torch.autograd.grad(3 * loss, x, retain_graph=True)
+    assert_same(passed, upstream * mask[:, None])
+    (both,) = torch.autograd.grad([quantized, 3 * loss], x, [upstream, None])
+    torch.testing.assert_close(both, passed + pull)
+
+    rows = 2 * x
+    quantized = layer(rows)[0]
+    rows -= quantized.detach()
+    assert_same(torch.autograd.grad(quantized, x, upstream)[0], 2 * upstream)
+
+
+@every_decay
+def test_a_step_is_the_same_in_any_memory_format_and_autograd_notices_it(device, decay):
+    layer, x = started(device, decay=decay, groups=2), vectors(50, 1, device)
+    other = copy.deepcopy(layer).to(memory_format=torch.channels_last)
+    assert not other.codebook.is_contiguous()
+    for each in (layer, other):
+        product = (torch.ones((), device=device, requires_grad=True) * each.codebook).sum()
+        each(x)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            product.backward()
+    assert_same(layer.state_dict(), other.state_dict())
+
+
 @every_decay
 def test_a_step_reads_no_value_draws_nothing_and_makes_no_distance_matrix(device, decay):
     layer, x = started(device, 64, decay=decay), vectors(500, 1, device).requires_grad_()
     seed = torch.get_rng_state()
     with Watch() as watch:
         layer(x, x[:, 0] > 0)[2].backward()
-    assert {"_quantize_stages", "_summarize_stages", "_follow_rows"} <= watch.names
+    assert {"_quantize_stages", "_summarize_stages", "_follow_rows_in_place"} <= watch.names
     assert not watch.names & {"_local_scalar_dense", "nonzero", "index", "equal", "_unique2"}
     assert watch.largest == layer.stages * x.numel()
     assert_same(torch.get_rng_state(), seed)

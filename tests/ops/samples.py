@@ -35,6 +35,7 @@ STORAGE_OPS = [
     "_vacate_rows",
     "_write_rows",
 ]
+ALL_OPS = [*OPS, *STORAGE_OPS, "_follow_rows_in_place"]
 PUBLIC_OPS = [op for op in OPS if not op.startswith("_")]
 every_op = pytest.mark.parametrize("op", OPS)
 every_size = pytest.mark.parametrize("size", SIZES)

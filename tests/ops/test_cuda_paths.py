@@ -317,6 +317,7 @@ for count in (1, 19):
     path("fastest", training.test_hash_inputs, 64, 21, count, torch.float16)
 path("fastest", training.test_shortlist_logits, 9001, 7, torch.float16)
 path("fastest", training.test_find_revivals, 3000, 1100, None)
+path("fastest", training.test_follow_rows_in_place, "many")
 path("fastest", training.test_aim_codewords, 70)
 path("fastest", training.test_move_codewords, 70, True, True)
 

@@ -14,10 +14,10 @@ from leaks import assert_no_leak
 from ops.checks import FLOATS, assert_within
 from ops.inputs import shifted, strided
 from ops.samples import (
+    ALL_OPS,
     ATTENTION_OPS,
     OPS,
     PUBLIC_OPS,
-    STORAGE_OPS,
     TRAINING_OPS,
     call,
     call_reference,
@@ -47,7 +47,7 @@ def assert_as_reference(op, arguments):
 def test_every_op_has_a_sample():
     registered = torch._C._dispatch_get_all_op_names()
     assert {name for name in registered if name.startswith("torchpq::")} == {
-        f"torchpq::{op}" for op in OPS + STORAGE_OPS
+        f"torchpq::{op}" for op in ALL_OPS
     }
 
 
@@ -55,7 +55,7 @@ def test_ops_keep_the_schemas_that_saved_models_name():
     """Private ops too. Never change a line of the file: add one."""
     lines = Path(__file__).with_name("schemas.txt").read_text().splitlines()
     kept = [torch._C.parse_schema(line) for line in lines]
-    assert {schema.name for schema in kept} == {f"torchpq::{op}" for op in OPS + STORAGE_OPS}
+    assert {schema.name for schema in kept} == {f"torchpq::{op}" for op in ALL_OPS}
     for schema in kept:
         op = getattr(torch.ops.torchpq, schema.name.removeprefix("torchpq::"))
         assert op.default._schema.is_backward_compatible_with(schema), schema

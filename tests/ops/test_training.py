@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ops.checks import FLOATS, assert_within
-from ops.inputs import every_metric, integers, random_bytes, shifted
+from ops.inputs import every_metric, integers, random_bytes, shifted, strided
 from ops.samples import call, call_reference, changed, sample
 from ops.scans import counting
 
@@ -200,3 +200,35 @@ def test_move_codewords(dsub, follows, is_cosine, backend):
     arguments["targets"][:, :, ::3] = 0
     arguments |= {"follows": follows, "is_cosine": is_cosine}
     check("_move_codewords", backend, 1e-6, **arguments)
+
+
+@pytest.mark.parametrize("size", ["few", "many"])
+def test_follow_rows_in_place(size, device):
+    arguments, op = sample("_follow_rows", device, size), torch.ops.torchpq._follow_rows_in_place
+    wanted = call("_follow_rows", arguments)
+    op(**arguments)
+    assert_within(tuple(arguments.values())[:4], wanted)
+
+
+def test_follow_rows_in_place_declares_what_it_writes(device):
+    arguments = tuple(sample("_follow_rows", device).values())
+    torch.library.opcheck(torch.ops.torchpq._follow_rows_in_place.default, arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("values", torch.Tensor.half, "values must be float32"),
+        ("counts", strided, "counts must be contiguous"),
+        ("idle", lambda x: x[1:], "idle must have shape"),
+        ("calls", torch.Tensor.int, "calls must be int64"),
+        ("ends", lambda x: x[1:], "must have shape"),
+    ],
+)
+def test_follow_rows_in_place_refuses_before_it_writes(name, spoil, message, device):
+    arguments = sample("_follow_rows", device)
+    arguments[name] = spoil(arguments[name])
+    before = changed(arguments, torch.clone)
+    with pytest.raises(RuntimeError, match=message):
+        torch.ops.torchpq._follow_rows_in_place(**arguments)
+    torch.testing.assert_close(arguments, before, rtol=0, atol=0)

@@ -51,6 +51,23 @@ def declare(name: str, *outputs: str, **inputs: str) -> Callable[[Twin], Twin]:
     return lambda twin: _taking_arrays(twin, op, layouts)
 
 
+def declare_unbatched(name: str, outputs: Callable[[FakeCall], Any], **inputs: str) -> None:
+    """For an op that takes no batch, or writes in place: it gets no vmap rule."""
+    op = getattr(torch.ops.torchpq, name).default
+    names = [argument.name for argument in op._schema.arguments]
+
+    def fake_kernel(*args: Any) -> Any:
+        arguments = dict(zip(names, args, strict=True))
+        call = FakeCall(name, arguments)
+        for key, text in inputs.items():
+            if arguments[key] is not None:
+                call.take(key, arguments[key], Layout(text))
+        return outputs(call)
+
+    torch.library.register_fake(op, fake_kernel, lib=_rules)
+    _rules.impl(name, torch.library.fallthrough_kernel, "Autograd")
+
+
 def _taking_arrays(twin: Twin, op: Callable[..., Any], layouts: dict[str, Layout]) -> Twin:
     """Looks at the arguments only once the dispatcher refuses them, to keep short calls fast."""
 

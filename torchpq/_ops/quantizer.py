@@ -1,6 +1,6 @@
 """The private ops of a ``VectorQuantizer``'s step."""
 
-from torchpq._ops.declaration import declare
+from torchpq._ops.declaration import declare, declare_unbatched
 
 # S stages, each with M groups of C codewords. A rank has N rows for the first U stages.
 ROWS, EACH, CODEWORDS = "[N, M * dsub]", "[S, M, C]", "[S, M, C, dsub]"
@@ -27,21 +27,18 @@ declare(
     errors="float [S, N, M]",
     is_usable="bool [N]",
 )
-declare(
-    "_follow_rows",
-    f"float32 {CODEWORDS}",
-    f"float32 {EACH}",
-    f"float32 {EACH}",
-    "int64 [one]",
-    values=f"float {CODEWORDS}",
-    counts=f"float {EACH}",
-    idle=f"float {EACH}",
-    calls="integer [one]",
-    inputs="float [S, N, M * dsub]",
-    clusters="int32 [S, N, M]",
-    errors="float [S, N, M]",
-    ends="integer [N]",
-)
+UPDATE = {
+    "values": f"float {CODEWORDS}",
+    "counts": f"float {EACH}",
+    "idle": f"float {EACH}",
+    "calls": "integer [one]",
+    "inputs": "float [S, N, M * dsub]",
+    "clusters": "int32 [S, N, M]",
+    "errors": "float [S, N, M]",
+    "ends": "integer [N]",
+}
+declare("_follow_rows", f"float32 {CODEWORDS}", *[f"float32 {EACH}"] * 2, "int64 [one]", **UPDATE)
+declare_unbatched("_follow_rows_in_place", lambda _: None, **UPDATE)
 declare(
     "_find_revivals",
     f"float32 {EACH}",

@@ -90,8 +90,7 @@ void move_codewords(const CpuContext& context, const MoveCodewords& args) {
     for (int64_t i = 0; i < args.dsub; ++i) {
       args.next_values[first + i] = move.from(args.values[first + i], target[i]);
     }
-    args.next_counts[codeword] = move.count;
-    args.next_idle[codeword] = move.idle;
+    steps::note_move(args, codeword, move);
   });
 }
 

@@ -162,9 +162,8 @@ __global__ void move_codewords_kernel(const __grid_constant__ MoveCodewords args
     for (int i = codewords.lane(); i < width; i += codewords.lanes) {
       args.next_values[first + i] = move.from(args.values[first + i], args.targets[first + i]);
     }
-    if (codewords.lane() > 0 || width == 0) return;
-    args.next_counts[codeword] = move.count;
-    args.next_idle[codeword] = move.idle;
+    __syncwarp();  // all lanes have read the count
+    if (codewords.lane() == 0 && width > 0) steps::note_move(args, codeword, move);
   });
 }
 

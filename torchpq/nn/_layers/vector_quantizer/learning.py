@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchpq.nn._autograd import is_ordinary
 from torchpq.nn._geometry import unit
 from torchpq.nn._layers.vector_quantizer.stages import Stages, as_seen, quantize, usable_rows
 
@@ -63,7 +64,9 @@ class Batch:
         """A row of any rank for each of ``turns``: distinct ones, while there are any."""
         own = self.ends[-1]
         before, total = (0, own) if self.places is None else self.places[0]
-        places = turns * _STRIDE % total.clamp_min(1) - before
+        total = total.clamp_min(1)
+        # Inductor would multiply an arange by a bare number in 32 bits.
+        places = turns * (_STRIDE % total) % total - before
         chosen = torch.searchsorted(self.ends, places, right=True).clamp_max(len(rows) - 1)
         return self.summed(rows[chosen] * ((places >= 0) & (places < own)).unsqueeze(-1))
 
@@ -72,6 +75,10 @@ class Batch:
             term = term.contiguous()
             dist.all_reduce(term, group=self.group)
         return term
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.dtype == torch.float32 and x.is_contiguous()
 
 
 def update_codebook(
@@ -92,6 +99,12 @@ def update_codebook(
         if used < stages:
             values, counts, idle = values[:used], counts[:used], idle[:used]
         rows = done.inputs, done.clusters, done.errors, ends
+        if is_ordinary() and all(_is_dense(x) for x in (values, counts, idle)):
+            torch.ops.torchpq._follow_rows_in_place(
+                values, counts, idle, calls, *rows, patience, *rule
+            )
+            torch.autograd.graph.increment_version(learned)
+            return
         moved = torch.ops.torchpq._follow_rows(
             values.float(), counts, idle, calls, *rows, patience, *rule
         )

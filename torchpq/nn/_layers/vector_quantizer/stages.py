@@ -81,8 +81,7 @@ def output_and_loss(
         return quantized, loss
     if not torch.jit.is_scripting():  # noqa: SIM102  (a script skips only a branch of its own)
         if not (is_cosine or codebooks.requires_grad) and is_ordinary():
-            loss = _Committing.apply(rows, [loss], done, rate)
-            return _PassingThrough.apply(rows, [quantized], mask), loss
+            return _Committing.apply(rows, [quantized, loss], mask, done, rate)
     count = done.is_usable.sum().clamp_min(1) * (codebooks.size(0) * rows.size(1))
     again = _squared_errors(rows, codebooks, done, is_cosine, commitment) / count
     through = rows - rows.detach()
@@ -107,33 +106,38 @@ def _squared_errors(
     return total
 
 
-# These two are given their result in a list, as autograd would make a view of a bare tensor.
-
-
-class _PassingThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, result: list[Tensor], mask: Tensor | None) -> Tensor:
-        ctx.save_for_backward(mask)
-        return result[0]
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        (mask,) = ctx.saved_tensors
-        return upstream if mask is None else upstream.where(mask[:, None], 0.0), None, None
-
-
 class _Committing(torch.autograd.Function):
-    """Under l2 the loss is a quadratic in each row, whose slope the op has summed already."""
+    """Gives the output and the loss their gradients. Bare tensors would come back as views.
+
+    Under l2 the loss is a quadratic in each row, whose slope the op has summed already.
+    """
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, result: list[Tensor], done: Stages, rate: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, done.slope, done.is_usable, rate)
-        ctx.stages = done.errors.size(0)
-        return result[0]
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        results: list[Tensor],
+        mask: Tensor | None,
+        done: Stages,
+        rate: Tensor,
+    ) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(rows, mask, done.slope, done.is_usable, rate)
+        ctx.stages, ctx.is_masked = done.errors.size(0), mask is not None
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        rows, slope, is_usable, rate = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            slope = slope + ctx.stages * usable_rows(rows - rows.detach(), is_usable)
-        return slope * (upstream * rate), None, None, None
+    def backward(
+        ctx: Any, gradient: Tensor | None, of_loss: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        if of_loss is None and not ctx.is_masked:  # then the rows may have been written to
+            return gradient, None, None, None, None
+        rows, mask, slope, is_usable, rate = ctx.saved_tensors
+        if gradient is not None and mask is not None:
+            gradient = gradient.where(mask[:, None], 0.0)
+        if of_loss is not None:
+            if torch.is_grad_enabled():
+                slope = slope + ctx.stages * usable_rows(rows - rows.detach(), is_usable)
+            rate = of_loss * rate
+            gradient = slope * rate if gradient is None else gradient.addcmul(slope, rate)
+        return gradient, None, None, None, None
