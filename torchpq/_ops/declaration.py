@@ -18,15 +18,15 @@ Twin = TypeVar("Twin", bound=Callable[..., Any])
 _rules = torch.library.Library("torchpq", "FRAGMENT")
 
 
-def declare(name: str, *outputs: str, **inputs: str) -> Callable[[Twin], Twin]:
-    """Gives an op its fake kernel and vmap rule. A public op's declaration decorates its twin."""
+def declare_unbatched(name: str, outputs: Callable[[FakeCall], Any], **inputs: str) -> None:
+    """Gives an op its fake kernel, which is all for one that takes no batch or writes in place."""
     op = getattr(torch.ops.torchpq, name).default
     names = [argument.name for argument in op._schema.arguments]
     defaults = {it.name: it.default_value for it in op._schema.arguments if it.has_default_value()}
     layouts = {key: Layout(text) for key, text in inputs.items()}
 
     # The dispatcher passes arguments by position and leaves out trailing defaults.
-    def fake_kernel(*args: Any) -> Tensor | tuple[Tensor, ...]:
+    def fake_kernel(*args: Any) -> Any:
         arguments = dict(zip(names, args, strict=False))
         arguments |= {key: value for key, value in defaults.items() if key not in arguments}
         call = FakeCall(name, arguments)
@@ -41,31 +41,26 @@ def declare(name: str, *outputs: str, **inputs: str) -> Callable[[Twin], Twin]:
                     call.take(f"{key}[{at}]", item, layout)
         if "tests" in arguments:
             check_conditions(call, arguments)
-        results = tuple(call.output(Layout(text)) for text in outputs)
-        return results if len(results) > 1 else results[0]
-
-    torch.library.register_fake(op, fake_kernel, lib=_rules)
-    torch.library.register_vmap(op, partial(vmap_rule, op, [*map(layouts.get, names)]), lib=_rules)
-    # Without this, outputs get a grad_fn that warns in backward.
-    _rules.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    return lambda twin: _taking_arrays(twin, op, layouts)
-
-
-def declare_unbatched(name: str, outputs: Callable[[FakeCall], Any], **inputs: str) -> None:
-    """For an op that takes no batch, or writes in place: it gets no vmap rule."""
-    op = getattr(torch.ops.torchpq, name).default
-    names = [argument.name for argument in op._schema.arguments]
-
-    def fake_kernel(*args: Any) -> Any:
-        arguments = dict(zip(names, args, strict=True))
-        call = FakeCall(name, arguments)
-        for key, text in inputs.items():
-            if arguments[key] is not None:
-                call.take(key, arguments[key], Layout(text))
         return outputs(call)
 
     torch.library.register_fake(op, fake_kernel, lib=_rules)
+    # Without this, outputs get a grad_fn that warns in backward.
     _rules.impl(name, torch.library.fallthrough_kernel, "Autograd")
+
+
+def declare(name: str, *outputs: str, **inputs: str) -> Callable[[Twin], Twin]:
+    """Gives an op its fake kernel and vmap rule. A public op's declaration decorates its twin."""
+
+    def fake_outputs(call: FakeCall) -> Tensor | tuple[Tensor, ...]:
+        results = tuple(call.output(Layout(text)) for text in outputs)
+        return results if len(results) > 1 else results[0]
+
+    declare_unbatched(name, fake_outputs, **inputs)
+    op = getattr(torch.ops.torchpq, name).default
+    layouts = {key: Layout(text) for key, text in inputs.items()}
+    in_order = [layouts.get(argument.name) for argument in op._schema.arguments]
+    torch.library.register_vmap(op, partial(vmap_rule, op, in_order), lib=_rules)
+    return lambda twin: _taking_arrays(twin, op, layouts)
 
 
 def _taking_arrays(twin: Twin, op: Callable[..., Any], layouts: dict[str, Layout]) -> Twin:
