@@ -9,10 +9,6 @@
 extern "C" {
 [[gnu::weak, gnu::visibility("default")]] AOTITorchError aoti_torch_get_current_cuda_stream(
     int32_t device_index, void** stream);
-[[gnu::weak, gnu::visibility("default")]] AOTITorchError
-aoti_torch_cuda_caching_allocator_raw_alloc(uint64_t bytes, void** memory);
-[[gnu::weak, gnu::visibility("default")]] AOTITorchError
-aoti_torch_cuda_caching_allocator_raw_delete(void* memory);
 }
 
 // Claims the namespace; each op's file adds its fragment.
@@ -41,18 +37,6 @@ Cuda::Cuda(Call& call) : call_(call), guard_(call.device_index()) {
   void* stream = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(call.device_index(), &stream));
   stream_ = static_cast<CUstream_st*>(stream);
-}
-
-void* Cuda::allocate(int64_t bytes) {
-  void* memory = nullptr;
-  if (aoti_torch_cuda_caching_allocator_raw_alloc(bytes, &memory) != AOTI_TORCH_SUCCESS) {
-    call_.out_of_memory({bytes}, ScalarType::Byte);
-  }
-  return scratch_.emplace_back(memory).get();
-}
-
-void Cuda::Release::operator()(void* memory) const {
-  aoti_torch_cuda_caching_allocator_raw_delete(memory);
 }
 
 void refuse_cuda(StableIValue* /*stack*/, uint64_t /*arguments*/, uint64_t /*results*/) {

@@ -32,17 +32,14 @@ class Cuda final : public CudaContext {
   CUstream_st* stream() const override { return stream_; }
 
  private:
-  // Straight from torch's allocator: a tensor around it would cost a short search microseconds.
-  void* allocate(int64_t bytes) override;
-
-  struct Release {
-    void operator()(void* memory) const;
-  };
+  void* allocate(int64_t bytes) override {
+    return scratch_.emplace_back(call_.gpu_memory(bytes)).get();
+  }
 
   Call& call_;
   torch::stable::accelerator::DeviceGuard guard_;
   CUstream_st* stream_;
-  std::vector<std::unique_ptr<void, Release>> scratch_;
+  std::vector<GpuMemory> scratch_;  // freed with the kernel, so that the op's next one reuses it
 };
 
 // Runs the overload of a kernel that takes `Backend`'s context.

@@ -1,10 +1,19 @@
 #include "ops/call.h"
 
 #include <sys/sysinfo.h>
+#include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
 #include <string_view>
+
+// Weak, so that a CUDA build also loads beside a CPU-only torch.
+extern "C" {
+[[gnu::weak, gnu::visibility("default")]] AOTITorchError
+aoti_torch_cuda_caching_allocator_raw_alloc(uint64_t bytes, void** memory);
+[[gnu::weak, gnu::visibility("default")]] AOTITorchError
+aoti_torch_cuda_caching_allocator_raw_delete(void* memory);
+}
 
 namespace torchpq::ops {
 namespace {
@@ -205,8 +214,25 @@ void Call::out_of_memory(const Shape& shape, ScalarType dtype) const {
                            dtype_name(dtype) + " " + shape_text(shape));
 }
 
+// Straight from torch's allocator: a tensor around it would cost a short search microseconds.
+GpuMemory Call::gpu_memory(int64_t bytes) const {
+  void* memory = nullptr;
+  if (aoti_torch_cuda_caching_allocator_raw_alloc(bytes, &memory) != AOTI_TORCH_SUCCESS) {
+    out_of_memory({bytes}, ScalarType::Byte);
+  }
+  return GpuMemory(memory);
+}
+
+void ReleaseGpuMemory::operator()(void* memory) const {
+  aoti_torch_cuda_caching_allocator_raw_delete(memory);
+}
+
 void* Call::scratch(int64_t bytes) {
-  return held_.emplace_back(empty({bytes}, ScalarType::Byte)).mutable_data_ptr();
+  if (!device_.is_cuda()) {
+    return held_.emplace_back(empty({bytes}, ScalarType::Byte)).mutable_data_ptr();
+  }
+  const torch::stable::accelerator::DeviceGuard guard(device_.index());
+  return gpu_scratch_.emplace_back(gpu_memory(bytes)).get();
 }
 
 const void* Call::dense(const char* name, const Tensor& tensor, ScalarType dtype) {

@@ -3,6 +3,7 @@
 
 #include <torch/csrc/stable/tensor.h>
 
+#include <memory>
 #include <optional>
 #include <sstream>
 #include <stdexcept>
@@ -36,6 +37,11 @@ template <class T>
 T* output_data(const Tensor& tensor) {
   return static_cast<T*>(tensor.mutable_data_ptr());
 }
+
+struct ReleaseGpuMemory {
+  void operator()(void* memory) const;
+};
+using GpuMemory = std::unique_ptr<void, ReleaseGpuMemory>;
 
 // Pointers that a Call hands out are valid while it lives.
 class Call {
@@ -72,21 +78,23 @@ class Call {
   void* in_place(const char* name, const Tensor& tensor);  // of which no copy will do
 
   Tensor empty(const Shape& shape, ScalarType dtype);
-  void* scratch(int64_t bytes);
+  GpuMemory gpu_memory(int64_t bytes) const;  // on the current device
+  void* scratch(int64_t bytes);               // for what passes from one kernel to the next
   template <class T>
   T* scratch(int64_t count) {
     return static_cast<T*>(scratch(count * static_cast<int64_t>(sizeof(T))));
   }
-  [[noreturn]] void out_of_memory(const Shape& shape, ScalarType dtype) const;
   int32_t device_index() const { return device_.index(); }
 
  private:
   bool fits_in_host(int64_t count, int32_t dtype);
+  [[noreturn]] void out_of_memory(const Shape& shape, ScalarType dtype) const;
 
   const char* op_;
   const char* first_name_;
   torch::stable::Device device_;
   std::vector<Tensor> held_;
+  std::vector<GpuMemory> gpu_scratch_;
   double allocated_ = 0;  // bytes
 };
 

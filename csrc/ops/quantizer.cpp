@@ -44,11 +44,10 @@ auto _quantize_stages(const Tensor& x, const Tensor& codebooks, const Maybe& mas
   const auto& [quantized, indices, clusters, errors, inputs, slope, is_usable] = results;
   float* all_seen = output_data<float>(inputs);
   const auto seen_by = [&](int64_t stage) { return all_seen + stage % kept * rows * dim; };
-  Backend lender(call);
-  auto* apart = is_cosine ? lender.template scratch<float>(rows * dim) : nullptr;
+  auto* apart = is_cosine ? call.scratch<float>(rows * dim) : nullptr;
   const auto left_for = [&](int64_t stage) { return is_cosine ? apart : seen_by(stage); };
-  auto* squares = lender.template scratch<float>(rows);
-  auto* labels = lender.template scratch<int32_t>(rows * book.m);
+  auto* squares = call.scratch<float>(rows);
+  auto* labels = call.scratch<int32_t>(rows * book.m);
 
   const StartStages start{values,     rows, dim, allowed, squares, output_data<bool>(is_usable),
                           left_for(0)};

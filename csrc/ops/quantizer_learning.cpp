@@ -191,7 +191,6 @@ void follow_rows(Call& call, const Learned& learned, const Learned& next, const 
   const float* hits = by_stage(totals);
 
   const auto& [next_values, next_counts, next_idle, next_calls] = next;
-  Backend lender(call);
   const int64_t count = codewords.count();
   const FindRevivals revivals{
       codewords,
@@ -201,13 +200,13 @@ void follow_rows(Call& call, const Learned& learned, const Learned& next, const 
       call.float32("errors", shaped(call, "errors", errors, "[S, N, G]", slices)),
       call.int64("calls", shaped(call, "calls", calls, "[1]", {1})),
       static_cast<float>(patience),
-      lender.template scratch<float>(count),
-      lender.template scratch<bool>(count),
-      lender.template scratch<int64_t>(count * kCandidates),
-      lender.template scratch<float>(count * kCandidates),
-      lender.template scratch<float>(stages)};
+      call.scratch<float>(count),
+      call.scratch<bool>(count),
+      call.scratch<int64_t>(count * kCandidates),
+      call.scratch<float>(count * kCandidates),
+      call.scratch<float>(stages)};
   run<Backend>(call, find_revivals, revivals);
-  auto* targets = lender.template scratch<float>(count * dsub);
+  auto* targets = call.scratch<float>(count * dsub);
   run<Backend>(call, aim_codewords,
                AimCodewords{codewords, dsub, by_stage(means), revivals.is_dead, revivals.candidates,
                             revivals.candidate_errors, seen, stages, rows, targets});

@@ -1,7 +1,6 @@
 // The rows, the lists and the selection of a search op, checked.
 #pragma once
 
-#include <memory>
 #include <tuple>
 
 #include "kernels/search.h"
@@ -75,9 +74,7 @@ class SearchCall {
   // Room for k results of `count` queries, or of all, that no caller will see.
   TopK scratch_top(int64_t k, std::optional<int64_t> count = {}) {
     const int64_t slots = count.value_or(args.count) * k;
-    if (!lender_) lender_ = std::make_unique<Backend>(call_);
-    auto* indices =
-        lender_->template scratch<int64_t>(ceil_div<int64_t>(slots * kSlotBytes, sizeof(int64_t)));
+    auto* indices = static_cast<int64_t*>(call_.scratch(slots * kSlotBytes));
     return {k, indices + slots, indices};
   }
 
@@ -142,7 +139,6 @@ class SearchCall {
 
   Call& call_;
   const Tensor& queries_;
-  std::unique_ptr<Backend> lender_;  // of the scratch that passes from one kernel to the next
 };
 
 inline Points plain_points(Call& call, const Tensor& queries, const Tensor& points) {
