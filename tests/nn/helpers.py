@@ -120,6 +120,17 @@ def module_and_input(kind, device="cpu", batch=5):
     return ShortlistLinear.from_linear(linear, hash_bits=32, k=6), x
 
 
+class Calls(torch.nn.Module):
+    """A model whose forward is one method of a layer."""
+
+    def __init__(self, layer, method):
+        super().__init__()
+        self.layer, self.method = layer, method
+
+    def forward(self, x):
+        return getattr(self.layer, self.method)(x)
+
+
 def four_corners(device, rows=((0, 0), (0, 10), (10, 0), (10, 10)), **settings):
     """A flat index whose two sub-codebooks are both (0, 10)."""
     index = PQIndex(2, 2, 1, **settings).to(device).fit(torch.tensor([[0.0, 0], [10, 10]]))

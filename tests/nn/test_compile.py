@@ -70,6 +70,18 @@ def test_a_compiled_search_follows_a_changing_index_without_recompiling(kind, re
     assert counter.frame_count <= 3
 
 
+@pytest.mark.parametrize("is_export", [False, True])
+def test_a_change_copies_the_rows_after_an_export_but_not_after_compiling(is_export, device):
+    index, queries = filled("flat", device), vectors(5, 2, device)
+    if is_export:
+        torch.export.export(index, (queries,), strict=True)
+    else:
+        torch.compile(index, backend="eager", fullgraph=True)(queries)
+    before = index._storage.ids.rows
+    index.remove([0])
+    assert (index._storage.ids.rows.data_ptr() != before.data_ptr()) == is_export
+
+
 @pytest.mark.parametrize("kind", ["flat", "ivf-rotate-refine"])
 def test_a_compiled_step_may_change_the_index_before_backward(kind, device):
     def step(index, queries):

@@ -71,6 +71,16 @@ class HoldsSeen(Shop):
         return super().forward(*arguments), self.index.contains(arguments[-1])
 
 
+@every_allow
+def test_a_trace_clamps_to_no_size_as_that_stays_on_the_cpu(allow):
+    model = HoldsSeen(labelled("scalar-ivf-ip", "cpu"))
+    graph = torch.jit.trace(model, shop_arguments(6, 1, allow, "cpu")).inlined_graph
+    clamps = [node for node in graph.nodes() if node.kind().startswith("aten::clamp")]
+    bounds = [bound for node in clamps for bound in list(node.inputs())[1:]]
+    assert graph.findNode("aten::searchsorted")
+    assert not any(isinstance(bound.type(), torch.TensorType) for bound in bounds)
+
+
 def test_no_slice_is_searched_as_inductor_cannot_do_that_on_a_gpu():
     model = HoldsSeen(labelled("scalar-ivf-ip", "cpu"))
     graph = (

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import reference
-from nn.helpers import assert_same
+from nn.helpers import Calls, assert_same
 from torchpq.nn import PQEmbedding
 from torchpq.nn._layers import coded_product
 from watch import Watch
@@ -138,18 +138,36 @@ def test_logits_and_two_orders_of_gradients_are_those_of_the_table(device, monke
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_logits_keep_no_table_and_follow_autocast_and_scripts(device):
     layer, h = padded_layer(device), torch.randn(2, 6, device=device, requires_grad=True)
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        expected = layer.logits(h)
-    assert 0 < sum(it.numel() for it in saved if it.is_floating_point()) < 50 * 6
-    torch.testing.assert_close(torch.jit.script(layer).logits(h), expected)
+    expected = torch.jit.script(layer).logits(h)
     compiled = torch.compile(layer.logits, backend="aot_eager", fullgraph=True)
-    torch.testing.assert_close(compiled(h), expected)
+    compiled(h)
+    for product in (layer.logits, compiled):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+            logits = product(h)
+        torch.testing.assert_close(logits, expected)
+        assert 0 < sum(it.numel() for it in saved if it.is_floating_point()) < 50 * 6
     with torch.autocast(device, torch.bfloat16):
         logits = layer.logits(h)
     assert logits.dtype == torch.bfloat16
     logits.sum().backward()
     torch.testing.assert_close(h.grad[0], layer.weight.sum(0), atol=0.2, rtol=0.02)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("how", ["trace", "export", "strict export"])
+def test_recorded_logits_have_both_gradients(how, device):
+    model = Calls(padded_layer(device), "logits")
+    h = torch.randn(2, 6, device=device, requires_grad=True)
+    if how == "trace":
+        graph = torch.jit.trace(model, h)
+    else:
+        graph = torch.export.export(model, (h,), strict=how != "export").module()
+
+    def gradients(module):
+        return torch.autograd.grad(module(h).logsumexp(-1).sum(), (h, module.layer.codebook))
+
+    torch.testing.assert_close(gradients(graph), gradients(model))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -10,6 +10,7 @@ from nn.helpers import (
     DIM,
     LAYERS,
     MAKERS,
+    Calls,
     assert_same,
     every_kind,
     every_module,
@@ -100,6 +101,40 @@ def test_a_trace_is_a_snapshot(kind, device):
     index.remove(expected[1])
     index.add(queries)
     torch.testing.assert_close(trace(queries), expected)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")  # about the checks of widths
+@pytest.mark.parametrize(
+    ("kind", "method", "source"),
+    [
+        ("quantizer", "encode", None),
+        ("quantizer", "decode", "encode"),
+        ("stages", "encode", None),
+        ("stages", "decode", "encode"),
+        ("embedding", "logits", None),
+        ("shortlist", "shortlist", None),
+    ],
+)
+def test_the_other_methods_of_a_layer_trace(kind, method, source, device):
+    layer, x = module_and_input(kind, device)[0], vectors(9, 3, device)
+    x = getattr(layer, source)(x) if source else x
+    trace = torch.jit.trace(Calls(layer, method), x[:2])
+    torch.testing.assert_close(trace(x), getattr(layer, method)(x))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_takes_an_absent_id_for_padding(device):
+    index, ids = filled("ivf", device), torch.tensor([3, 4, 10**6], device=device)
+    trace = torch.jit.trace(Calls(index, "reconstruct"), ids[:1])
+    torch.testing.assert_close(trace(ids), index.reconstruct([3, -1, -1]))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_traced_decoder_still_checks_its_indices():
+    layer, x = module_and_input("stages")
+    trace = torch.jit.trace(Calls(layer, "decode"), layer.encode(x))
+    with pytest.raises(torch.jit.Error, match="indices must be -1 to 6, got 7"):
+        trace(torch.full_like(layer.encode(x), 7))
 
 
 class Retriever(torch.nn.Module):

@@ -11,9 +11,9 @@ from torchpq._arguments import Array, as_id_set, as_ids, as_tensor, checked_int
 from torchpq.nn._indexes.fields import checked_fields, column_name
 from torchpq.nn._indexes.filters import Scope, scope_of
 from torchpq.nn._indexes.members import attach
-from torchpq.nn._indexes.storage.columns import is_capturing
 from torchpq.nn._indexes.storage.lists import Storage
 from torchpq.nn._indexes.storage.saved import read_rows
+from torchpq.nn._recording import is_capturing, is_exporting
 from torchpq.nn._state.changes import Transaction
 from torchpq.nn._state.format import StateReader, stored
 from torchpq.nn._state.module import Module
@@ -87,7 +87,7 @@ class Index(Module):
         found = self._search(queries, self.k if k is None else k, scope)
         # All that can wait comes after the last launch, where a GPU's own work hides it.
         if not torch.jit.is_scripting():
-            if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            if torch.jit.is_tracing() or is_exporting():
                 self._storage.note_recording(False)
             elif is_capturing(queries):
                 self._storage.note_recording(True)

@@ -9,12 +9,16 @@ from torch.autograd import forward_ad
 from torchpq._inputs import chunk_rows
 from torchpq.nn._autograd import is_tracked
 from torchpq.nn._decoding import decoded
+from torchpq.nn._recording import is_exporting
 
 
+@torch.jit.script_if_tracing
 def coded_product(h: Tensor, codebook: Tensor, codes: Tensor, bits: int) -> Tensor:
     """``[Q, N]`` for ``h [Q, D]``, differentiable in ``h`` and ``codebook``."""
-    if not torch.jit.is_scripting():  # noqa: SIM102  (a script skips only a branch of its own)
-        if is_tracked([h, codebook]) and forward_ad._current_level < 0:
+    if not torch.jit.is_scripting():
+        # An export keeps only a Function's forward, and forward mode needs a rule of its own.
+        takes_backward = not is_exporting() and forward_ad._current_level < 0
+        if takes_backward and is_tracked([h, codebook]):
             return _DecodingAgain.apply(h, codebook, codes, bits)
     return _product(h, codebook, codes, bits)
 
@@ -43,9 +47,10 @@ class _DecodingAgain(torch.autograd.Function):
         for_h = torch.zeros_like(h, dtype=wide)
         for_codebook = torch.zeros_like(codebook, dtype=wide)
         firsts = torch.arange(0, m * k, k, device=h.device)
+        negated = -codebook  # or a compiler would keep the forward's equal chunks for use here
         for chunk, part in zip(codes.split(step), upstream.split(step, 1), strict=True):
             if ctx.needs_input_grad[0]:
-                for_h = for_h + part @ decoded(chunk, codebook, ctx.bits).to(part.dtype)
+                for_h = for_h - part @ decoded(chunk, negated, ctx.bits).to(part.dtype)
             if ctx.needs_input_grad[1]:
                 rows = torch.ops.torchpq.unpack_codes(chunk, m, ctx.bits) + firsts
                 for_rows = (part.t() @ h.to(part.dtype)).to(wide).view(-1, m, dsub)

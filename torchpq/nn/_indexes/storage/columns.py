@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from torchpq.nn._indexes.members import GrowingBuffer, attach
 from torchpq.nn._indexes.storage.id_map import found_by_sorting, map_of, stamp_of, usable_slots
+from torchpq.nn._recording import is_capturing, is_exporting
 from torchpq.nn._state.changes import steps_back_for, will_write
 from torchpq.nn._state.module import uncast
 
@@ -43,13 +44,6 @@ def gathered(column: Tensor, rows: Tensor) -> Tensor:
 def write_rows(rows: Tensor, columns: list[Tensor], values: list[Tensor], id_map: Tensor) -> None:
     """The first column is the ids. In a script, the op leaves ``values`` empty."""
     torch.ops.torchpq._write_rows(rows, columns[0], columns[1:], values, id_map)
-
-
-def is_capturing(x: Tensor) -> bool:
-    """Whether a CUDA graph is recording what is done with ``x``."""
-    return (
-        x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
-    )
 
 
 class Column(nn.Module):
@@ -119,7 +113,7 @@ class Columns(nn.ModuleDict):
     def find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The row of each id or -1, and two counts: of ids that are -1, and of absent others."""
         if not torch.jit.is_scripting():
-            if torch.jit.is_tracing() or torch.compiler.is_exporting() or is_capturing(ids):
+            if torch.jit.is_tracing() or is_exporting() or is_capturing(ids):
                 self.note_recording(is_capturing(ids))
                 return found_by_sorting(ids, self.ids.rows)
             if torch.compiler.is_dynamo_compiling():

@@ -29,7 +29,8 @@ def stamp_of(held: Tensor) -> int:
 def found_by_sorting(ids: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
     """What ``_find_ids`` returns, for a recording, which can neither build a map nor keep one."""
     ordered, rows = held.sort()
-    places = torch.searchsorted(ordered, ids.contiguous()).clamp_max(ordered.size(0) - 1)
+    places = torch.searchsorted(ordered, ids.contiguous())
+    places = places.masked_fill(places == ordered.size(0), 0)  # clamp would refuse a traced size
     is_missing, is_padding = (ordered[places] != ids) | (ids < 0), ids == -1
     misses = torch.stack([is_padding.sum(), (is_missing & ~is_padding).sum()])
     return rows[places].masked_fill(is_missing, -1), misses

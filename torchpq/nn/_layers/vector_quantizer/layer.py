@@ -164,7 +164,7 @@ class VectorQuantizer(Module):
                 f"{list(indices.shape)}"
             )
         if indices.is_cpu and not torch.compiler.is_compiling():
-            _check_range(indices, self.codebook_size)
+            indices = _checked_range(indices, self.codebook_size)
         # On a GPU the lookup fails, where an index would otherwise stray into another group.
         is_outside = (indices < -1) | (indices >= self.codebook_size)
         labels = indices.clamp_min(0).masked_fill(is_outside, groups * self.codebook_size)
@@ -300,7 +300,9 @@ def _identifying(rows: Tensor, mask: Tensor | None) -> Tensor:
 
 
 @torch.jit.script_if_tracing
-def _check_range(indices: Tensor, size: int) -> None:
+def _checked_range(indices: Tensor, size: int) -> Tensor:
+    """Returns ``indices``, as a trace can record no call without a result."""
     outside = indices[(indices < -1) | (indices >= size)]
     if outside.numel() > 0:
         raise IndexError(f"indices must be -1 to {size - 1}, got {int(outside[0])}")
+    return indices
