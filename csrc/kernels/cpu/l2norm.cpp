@@ -25,13 +25,26 @@ struct Squares {
 
 template <class T>
 F32 lane_squares(const T* x, int64_t width, auto scaled) {
+  const auto add_squares = [&](F32& sums, int64_t i, auto... lanes) {
+    const F32 values = scaled(load_floats(x + i, lanes...));
+    sums = multiply_add(values, values, sums);
+  };
   F32 even{};
   F32 odd{};
-  for_each_vector(width, [&](int64_t i, auto lanes) {
+  int64_t i = 0;
+  // Two vectors a turn: with one, the loop is so short that its address decides its speed.
+  for (; i + 2 * kLanes <= width; i += 2 * kLanes) {
     lead_stream(x, i);
-    const F32 values = scaled(load_floats(x + i, lanes));
-    even = std::exchange(odd, multiply_add(values, values, even));
-  });
+    add_squares(even, i);
+    add_squares(odd, i + kLanes);
+  }
+  if (i < width) lead_stream(x, i);
+  if (i + kLanes <= width) {
+    add_squares(even, i);
+    if (i + kLanes < width) add_squares(odd, i + kLanes, width - i - kLanes);
+  } else if (i < width) {
+    add_squares(even, i, width - i);
+  }
   return even + odd;
 }
 
