@@ -19,7 +19,7 @@ def run_ranks(function, ranks, backend, *arguments):
         "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
     }
     with TemporaryDirectory() as folder:
-        command = [sys.executable, function.__code__.co_filename, function.__name__, backend]
+        command = [sys.executable, "-u", function.__code__.co_filename, function.__name__, backend]
         command += [f"{folder}/store", str(ranks)]
         processes = [
             subprocess.Popen([*command, str(rank), *arguments], env=environment)
@@ -40,3 +40,5 @@ def serve_rank(functions):
     functions[name]("cuda" if backend == "nccl" else "cpu", *arguments)
     dist.barrier()
     dist.destroy_process_group()
+    # Gloo's threads can outlive the group, and abort if they free a tensor while Python shuts down.
+    os._exit(0)
